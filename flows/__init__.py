@@ -1,0 +1,1 @@
+"""Orchestration: the Prefect flow and the submitit jobs that it runs."""

@@ -1,0 +1,15 @@
+"""Trainworks: from raw files to an evaluated, aligned language model."""
+
+import os
+
+__version__ = "0.1.0"
+
+# These libraries read their switches on import, so they are set before any of them can load.
+for _name, _value in {
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}.items():
+    os.environ.setdefault(_name, _value)

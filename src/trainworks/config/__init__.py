@@ -1,0 +1,1 @@
+"""Typed, self-validating settings. Nothing here imports torch."""

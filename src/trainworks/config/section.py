@@ -1,0 +1,79 @@
+"""The base of every group of settings, and its views as plain values."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from trainworks.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def setting(
+    default: T,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    execution: bool = False,
+) -> T:
+    """A field with bounds. `execution` marks one that can't change a result beyond rounding.
+
+    Only such fields stay out of artifact keys, so a forgotten mark costs a rerun and never
+    serves a stale result.
+    """
+    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    return dataclasses.field(default=default, metadata={"bounds": bounds, "execution": execution})
+
+
+_HOLDS = {
+    "at least": lambda value, bound: value >= bound,
+    "above": lambda value, bound: value > bound,
+    "at most": lambda value, bound: value <= bound,
+    "below": lambda value, bound: value < bound,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """Settings that check themselves when they are made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConfigError(field.name, f"must be a finite number, got {value}.")
+            for relation, bound in field.metadata.get("bounds", {}).items():
+                if value is not None and bound is not None and not _HOLDS[relation](value, bound):
+                    raise ConfigError(field.name, f"must be {relation} {bound}, got {value}.")
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ConfigError`, with a key relative to this section, if settings are at odds."""
+
+
+def plain(value: Any, *, execution: bool = True) -> Any:
+    """`value` as dicts, lists and scalars; without execution-only fields if so asked."""
+    if isinstance(value, Section):
+        return {
+            field.name: plain(getattr(value, field.name), execution=execution)
+            for field in dataclasses.fields(value)
+            if execution or not field.metadata.get("execution")
+        }
+    if isinstance(value, dict):
+        return {key: plain(item, execution=execution) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item, execution=execution) for item in value]
+    return value
+
+
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts, under dotted keys."""
+    if isinstance(tree, dict) and tree:
+        for key, value in tree.items():
+            yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
+    else:
+        yield prefix, tree

@@ -1,0 +1,1 @@
+"""Reading, chat rendering, shards and batches."""

@@ -1,0 +1,59 @@
+"""The unit that a step is made of: segments of tokens that stay in one micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = Sequence[int] | NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that attend to their parent's and, causally, to each other.
+
+    `trained[i]` says that `tokens[i]` is a target. A segment with no parent has nothing to
+    predict its first token from, so that flag is ignored there. `parent` indexes the example's
+    segments; a parent has no parent itself, and its children directly follow it.
+    """
+
+    tokens: NDArray[np.integer[Any]]
+    trained: NDArray[np.bool_]
+    parent: int | None = None
+
+    @classmethod
+    def of(cls, tokens: Tokens, *, trained: bool, parent: int | None = None) -> "Segment":
+        return cls(np.asarray(tokens, dtype=np.int64), np.full(len(tokens), trained), parent)
+
+    @property
+    def targets(self) -> int:
+        return int(self.trained[int(self.parent is None) :].sum())
+
+
+@dataclass(frozen=True)
+class Example:
+    """A pack of documents, a conversation, a preference pair, a prompt or a sampled group.
+
+    `columns` holds what a prompt's row hands to the rewards. `values` holds one number per
+    segment for the objective, such as advantages.
+    """
+
+    segments: tuple[Segment, ...]
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    values: Mapping[str, NDArray[np.floating[Any]]] = field(default_factory=dict)
+
+    @classmethod
+    def group(cls, prompt: Tokens, completions: Sequence[Tokens]) -> "Example":
+        """One untrained prompt, shared by completions that are trained whole."""
+        children = (Segment.of(tokens, trained=True, parent=0) for tokens in completions)
+        return cls((Segment.of(prompt, trained=False), *children))
+
+    @property
+    def size(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def targets(self) -> int:
+        return sum(segment.targets for segment in self.segments)

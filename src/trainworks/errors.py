@@ -1,0 +1,26 @@
+"""Errors that the command shows as a few lines, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and the remedy."""
+
+
+class ConfigError(UserError):
+    """A setting that is misspelt, of the wrong type, out of range or at odds with another."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

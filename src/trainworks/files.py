@@ -1,0 +1,68 @@
+"""Files that survive a kill: atomic writes, versioned JSON and content digests."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from trainworks.errors import UserError
+
+
+def write_atomic(path: Path, text: str) -> None:
+    """Replace `path` so that a reader sees the old content or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_atomic(path, json.dumps({"version": version, **content}, indent=1) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """The content of a `write_versioned` file, refusing formats that this release doesn't know."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}.") from None
+    if not isinstance(content, dict) or not isinstance(content.get("version"), int):
+        raise UserError(f"{path} has no format version, so Trainworks did not write it.")
+    if content["version"] > newest:
+        raise UserError(
+            f"{path} has format version {content['version']}, and this release reads up to "
+            f"{newest}. Upgrade Trainworks."
+        )
+    return content
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_digest(value: Any) -> str:
+    """The SHA-256 of a JSON-able value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def sync_folder(folder: Path) -> None:
+    """Put a folder's files on disk, so that a rename can't outlive its content in a power cut."""
+    for path in [*files_under(folder), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

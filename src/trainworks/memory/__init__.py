@@ -1,0 +1,1 @@
+"""Memory estimates from a traced training step, and the plans that follow from them."""

@@ -1,0 +1,1 @@
+"""What the loop optimizes: language modelling, DPO and GRPO."""

@@ -1,0 +1,1 @@
+"""Artifacts and their keys, DVC workspaces and MLflow tracking."""
