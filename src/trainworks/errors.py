@@ -20,6 +20,10 @@ class ConfigError(UserError):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
 
+class DamagedFile(UserError):
+    """A stored file that is cut short or overwritten."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)

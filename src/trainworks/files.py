@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from trainworks.errors import UserError
+from trainworks.errors import DamagedFile, UserError
 
 
 def write_atomic(path: Path, text: str) -> None:
@@ -33,9 +33,9 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from None
+        raise DamagedFile(f"{path} is damaged: {error}.") from None
     if not isinstance(content, dict) or not isinstance(content.get("version"), int):
-        raise UserError(f"{path} has no format version, so Trainworks did not write it.")
+        raise DamagedFile(f"{path} has no format version, so Trainworks did not write it.")
     if content["version"] > newest:
         raise UserError(
             f"{path} has format version {content['version']}, and this release reads up to "

@@ -36,8 +36,8 @@ class Segment:
 class Example:
     """A pack of documents, a conversation, a preference pair, a prompt or a sampled group.
 
-    `columns` holds what a prompt's row hands to the rewards. `values` holds one number per
-    segment for the objective, such as advantages.
+    `columns` holds what a prompt's row hands to the rewards. `values` holds numbers for the
+    objective, such as advantages; a batch joins them in the order of its examples.
     """
 
     segments: tuple[Segment, ...]

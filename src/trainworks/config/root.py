@@ -1,0 +1,128 @@
+"""The whole configuration, and the rules that span stages."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainworks.config.data import Data, DataConfig, TokenizerConfig
+from trainworks.config.launcher import LauncherConfig
+from trainworks.config.model import ModelConfig
+from trainworks.config.section import Section, setting
+from trainworks.config.training import (
+    DpoConfig,
+    GrpoConfig,
+    PretrainConfig,
+    SftConfig,
+    TrainConfig,
+    check_room,
+)
+from trainworks.errors import ConfigError
+
+TRAINING = ("pretrain", "sft", "dpo", "grpo")
+StageName = Literal["preprocess", "estimate", "pretrain", "sft", "dpo", "grpo", "eval"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimateConfig(Section):
+    """`memory_gb` is a rank's memory in GiB, if not the detected one; `margin` is kept free."""
+
+    memory_gb: float | None = setting(None, above=0)
+    margin: float = setting(0.1, least=0, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(DataConfig):
+    """`data` holds questions with answers, chats or plain text; `pairs` holds preferences."""
+
+    pairs: Data | None = None
+    limit: int | None = setting(None, least=1)
+    max_new_tokens: int = setting(256, least=1)
+    samples: int = setting(0, least=0)
+    batch_size: int = setting(32, least=1, execution=True)
+
+    def check(self) -> None:
+        super().check()
+        check_room(self.max_new_tokens, self.max_length)
+        if self.validation != type(self.validation)():
+            raise ConfigError("validation", "eval scores all of its data and holds none out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingConfig(Section):
+    """`uri` defaults to $MLFLOW_TRACKING_URI, and then to a SQLite file in the home folder."""
+
+    uri: str | None = None
+    experiment: str = "trainworks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreConfig(Section):
+    rerun_on_source_change: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    pipeline: tuple[StageName, ...] = ()
+    seed: int = setting(0, least=0, below=2**32)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    estimate: EstimateConfig = EstimateConfig()
+    pretrain: PretrainConfig = PretrainConfig()
+    sft: SftConfig = SftConfig()
+    dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    eval: EvalConfig = EvalConfig()
+    launcher: LauncherConfig = setting(LauncherConfig(), execution=True)
+    tracking: TrackingConfig = setting(TrackingConfig(), execution=True)
+    store: StoreConfig = setting(StoreConfig(), execution=True)
+
+    @property
+    def training(self) -> dict[str, TrainConfig]:
+        """The pipeline's training stages, each after the one that it starts from."""
+        names = sorted((n for n in TRAINING if n in self.pipeline), key=self._depth)
+        return {name: getattr(self, name) for name in names}
+
+    def parent(self, name: str) -> str | None:
+        """The stage whose model `name` starts from, or None for the configured model."""
+        if (init := getattr(self, name).init) is not None:
+            return init
+        earlier = ("pretrain", "sft")[: TRAINING.index(name)]
+        return next((stage for stage in reversed(earlier) if stage in self.pipeline), None)
+
+    def _depth(self, name: str) -> int:
+        chain = [name]
+        while (parent := self.parent(chain[-1])) is not None:
+            if parent not in self.pipeline:
+                raise ConfigError(f"{chain[-1]}.init", f"{parent} is not in the pipeline.")
+            if parent in chain:
+                circle = " <- ".join([*chain, parent])
+                raise ConfigError(f"{name}.init", f"the stages start from each other: {circle}.")
+            chain.append(parent)
+        return len(chain)
+
+    def check(self) -> None:
+        if len(set(self.pipeline)) < len(self.pipeline):
+            raise ConfigError("pipeline", f"lists a stage twice: {list(self.pipeline)}.")
+        if not self.training and "eval" not in self.pipeline:
+            raise ConfigError("pipeline", f"needs one or more of {', '.join(TRAINING)} and eval.")
+        if self.model.pretrained is None and (self.model.spec is None or not self.training):
+            raise ConfigError("model.pretrained", "is required. Give a hub id or a folder.")
+        if self.model.pretrained is not None and self.tokenizer.path is not None:
+            raise ConfigError("tokenizer.path", "a pretrained model keeps its own tokenizer.")
+        for name, stage in self.training.items():
+            self._check_training(name, stage)
+        if not self.training and self.eval.data is None and self.eval.pairs is None:
+            raise ConfigError("eval.data", "is required when the pipeline trains nothing.")
+
+    def _check_training(self, name: str, stage: TrainConfig) -> None:
+        if stage.data is None:
+            raise ConfigError(
+                f"{name}.data", f"is required. Give a file, or take {name} out of the pipeline."
+            )
+        ranks = stage.parallel.ranks
+        if ranks % self.launcher.nodes(ranks):
+            raise ConfigError(
+                f"{name}.parallel",
+                f"{ranks} ranks don't spread evenly over nodes of {self.launcher.ranks_per_node} "
+                "(launcher.ranks_per_node).",
+            )

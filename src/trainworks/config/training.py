@@ -1,0 +1,156 @@
+"""Settings of the four training stages."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from trainworks.config.data import DataConfig, Kind
+from trainworks.config.section import Section, setting
+from trainworks.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Section):
+    """`weight_decay` applies to matrices only; `clip` bounds the global gradient norm."""
+
+    name: Literal["adamw"] = "adamw"
+    lr: float = setting(1e-5, least=0)
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = setting(1e-8, above=0)
+    weight_decay: float = setting(0.0, least=0)
+    clip: float | None = setting(1.0, above=0)
+
+    def check(self) -> None:
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ConfigError("betas", f"each must be in [0, 1), got {list(self.betas)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig(Section):
+    """`warmup` is a share of the steps, and `floor` a share of the peak learning rate."""
+
+    name: Literal["cosine"] = "cosine"
+    warmup: float = setting(0.05, least=0, most=1)
+    floor: float = setting(0.1, least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Section):
+    every: int = setting(100, least=1)
+    keep: int = setting(2, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig(Section):
+    rank: int = setting(0, least=0)
+
+    def check(self) -> None:
+        if self.rank:
+            raise ConfigError("rank", "LoRA is not supported. Leave it at 0 to train all weights.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig(Section):
+    """Ranks along each axis of the mesh."""
+
+    dp: int = setting(1, least=1)
+    tp: int = setting(1, least=1)
+    ep: int = setting(1, least=1)
+    pp: int = setting(1, least=1)
+    cp: int = setting(1, least=1)
+
+    def check(self) -> None:
+        for axis, name in {
+            "tp": "tensor",
+            "ep": "expert",
+            "pp": "pipeline",
+            "cp": "context",
+        }.items():
+            if getattr(self, axis) > 1:
+                raise ConfigError(axis, f"{name} parallelism is not supported. Use parallel.dp.")
+
+    @property
+    def ranks(self) -> int:
+        return self.dp
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(DataConfig):
+    """What the training stages share. With neither `steps` nor `epochs`, a stage runs one epoch."""
+
+    kind: ClassVar[Kind]
+
+    init: Literal["pretrain", "sft", "dpo", "grpo"] | None = setting(None, execution=True)
+    steps: int | None = setting(None, least=1)
+    epochs: float | None = setting(None, above=0)
+    batch_size: int = setting(8, least=1)
+    shuffle: bool = True
+    validate_every: int = setting(100, least=1)
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    lora: LoraConfig = LoraConfig()
+    checkpoint: CheckpointConfig = setting(CheckpointConfig(), execution=True)
+    parallel: ParallelConfig = setting(ParallelConfig(), execution=True)
+    micro_batch_tokens: int | None = setting(None, least=1, execution=True)
+
+    def check(self) -> None:
+        super().check()
+        self.check_kind(self.kind)
+        if self.steps is not None and self.epochs is not None:
+            raise ConfigError("epochs", "set either this or steps, and the other to null.")
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or max(1, round((self.epochs or 1) * steps_per_epoch))
+
+    @property
+    def reserve(self) -> int:
+        """The part of `max_length` that is kept free for generated tokens."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(TrainConfig):
+    kind: ClassVar[Kind] = "text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftConfig(TrainConfig):
+    kind: ClassVar[Kind] = "sft"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig(TrainConfig):
+    kind: ClassVar[Kind] = "preference"
+
+    beta: float = setting(0.1, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(TrainConfig):
+    """`beta` weighs the KL penalty; at 0 no reference model is kept."""
+
+    kind: ClassVar[Kind] = "prompts"
+
+    group_size: int = setting(8, least=2)
+    max_new_tokens: int = setting(256, least=1)
+    temperature: float = setting(1.0, above=0)
+    beta: float = setting(0.0, least=0)
+    rewards: tuple[Literal["math"], ...] = ("math",)
+
+    def check(self) -> None:
+        super().check()
+        check_room(self.max_new_tokens, self.max_length)
+        if not self.rewards:
+            raise ConfigError("rewards", "needs at least one reward, such as [math].")
+
+    @property
+    def reserve(self) -> int:
+        return self.max_new_tokens
+
+
+def check_room(max_new_tokens: int, max_length: int) -> None:
+    if max_new_tokens >= max_length:
+        raise ConfigError(
+            "max_new_tokens",
+            f"{max_new_tokens} leaves no room for a prompt within max_length ({max_length}). "
+            "Lower it, or raise max_length.",
+        )

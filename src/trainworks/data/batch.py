@@ -1,0 +1,84 @@
+"""A micro-batch: a flat run of tokens cut into segments, with no padding."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainworks.data.example import Example
+
+
+class Span(NamedTuple):
+    """Where a segment lies in its batch. `parent` indexes the batch's spans."""
+
+    start: int
+    length: int
+    parent: int | None
+
+
+class Batch:
+    """The tokens of some examples, and their targets as (source, token, segment) triples.
+
+    Targets can't be the tokens shifted by one, because a prompt's last token predicts the first
+    token of each of its children.
+    """
+
+    def __init__(self, examples: Sequence[Example], device: torch.device | str = "cpu") -> None:
+        self.spans: list[Span] = []
+        tokens, positions, sources, targets, owners = [], [], [], [], []
+        start = 0
+        for example in examples:
+            first = len(self.spans)
+            for segment in example.segments:
+                length = len(segment.tokens)
+                source = np.arange(start - 1, start + length - 1)
+                trained = np.array(segment.trained, dtype=bool)
+                parent = None if segment.parent is None else first + segment.parent
+                if parent is None:
+                    offset = 0
+                    trained[:1] = False
+                else:
+                    offset = self.spans[parent].length
+                    source[:1] = self.spans[parent].start + offset - 1
+                tokens.append(segment.tokens)
+                positions.append(np.arange(offset, offset + length))
+                sources.append(source[trained])
+                targets.append(segment.tokens[trained])
+                owners.append(np.full(len(sources[-1]), len(self.spans)))
+                self.spans.append(Span(start, length, parent))
+                start += length
+
+        def joined(parts: Iterable[np.ndarray], dtype: type = np.int64) -> Tensor:
+            array: np.ndarray = np.concatenate(list(parts)).astype(dtype)
+            return torch.from_numpy(array).to(device, non_blocking=True)
+
+        self.tokens = joined(tokens)  # [tokens]
+        self.positions = joined(positions)  # [tokens]
+        self.sources = joined(sources)  # [targets]: the token whose output predicts the target
+        self.targets = joined(targets)  # [targets]
+        self.owners = joined(owners)  # [targets]: the segment that the target belongs to
+        self.values = {
+            name: joined((example.values[name] for example in examples), np.float32)
+            for name in examples[0].values
+        }
+
+    def sum_by_segment(self, per_target: Tensor) -> Tensor:
+        # A sum of log-probabilities is in the hundreds, where fp32 rounding already shows in
+        # the small difference that DPO takes of two of them.
+        totals = per_target.new_zeros(len(self.spans), dtype=torch.float64)
+        return totals.index_add(0, self.owners, per_target.double())
+
+
+def split_by_tokens(examples: Iterable[Example], budget: int) -> list[list[Example]]:
+    """Cut examples, in order, into runs of at most `budget` tokens. A larger one runs alone."""
+    runs: list[list[Example]] = []
+    room = 0
+    for example in examples:
+        if example.size > room:
+            runs.append([])
+            room = budget
+        runs[-1].append(example)
+        room -= example.size
+    return runs

@@ -1,0 +1,68 @@
+"""A KV cache that holds each prompt once, however many completions continue it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trainworks.config.model import ModelSpec
+from trainworks.model.attention import Attend
+
+
+class GroupCache:
+    """Keys and values for `len(lengths)` prompts with `group` completions each.
+
+    Sequence `s` continues prompt `s // group`. `live` lists the unfinished sequences, which are
+    the only ones that go through the model's layers.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, lengths: Sequence[int], group: int, new_tokens: int, like: Tensor
+    ) -> None:
+        self.prompts, self.group, longest = len(lengths), group, max(lengths)
+        start = (spec.layers, 2, self.prompts, spec.kv_heads)
+        self.shared = like.new_zeros(*start, longest, spec.head_size)
+        self.own = like.new_zeros(*start, group, new_tokens, spec.head_size)
+        self.lengths = torch.tensor(lengths, device=like.device)
+        self.absent = torch.arange(longest, device=like.device) >= self.lengths[:, None]
+        self.slots = torch.tensor(
+            [(prompt, at) for prompt, length in enumerate(lengths) for at in range(length)],
+            device=like.device,
+        ).T
+        self.live = torch.arange(self.prompts * group, device=like.device)
+        self.filled = 0
+
+    @property
+    def positions(self) -> Tensor:
+        return self.lengths[self.live // self.group] + self.filled
+
+    def recording(self, attend: Attend) -> Attend:
+        """`attend`, also keeping the keys and values of the prompts that pass through it."""
+
+        def record(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            prompt, position = self.slots
+            keys, values = self.shared[layer]
+            keys[prompt, :, position], values[prompt, :, position] = k, v
+            return attend(layer, q, k, v)
+
+        return record
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend from one new token of each live sequence."""
+        prompt, member = self.live // self.group, self.live % self.group
+        shared_keys, shared_values = self.shared[layer]  # [prompts, kv, longest, size]
+        keys, values = self.own[layer, ..., : self.filled + 1, :]  # [prompts, kv, group, new, size]
+        keys[prompt, :, member, -1], values[prompt, :, member, -1] = k, v
+
+        kv_heads, size = k.shape[1:]
+        queries = q.new_zeros(self.prompts, kv_heads, self.group, q.shape[1] // kv_heads, size)
+        queries[prompt, :, member] = q.unflatten(1, (kv_heads, -1)) * size**-0.5
+        # All of a group's queries meet the prompt's keys in one matrix product.
+        on_prompt = queries.flatten(2, 3) @ shared_keys.mT
+        on_prompt.masked_fill_(self.absent[:, None, None], -torch.inf)
+        scores = torch.cat([on_prompt, (queries @ keys.mT).flatten(2, 3)], dim=-1)
+        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+        to_prompt, to_own = weights.split([on_prompt.shape[-1], self.filled + 1], dim=-1)
+        mixed = to_own.unflatten(2, (self.group, -1)) @ values
+        mixed += (to_prompt @ shared_values).view_as(mixed)
+        return mixed[prompt, :, member].flatten(1, 2)

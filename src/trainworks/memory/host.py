@@ -1,0 +1,49 @@
+"""What this machine offers, found without importing torch."""
+
+import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+
+def cores() -> int:
+    """The cores that this process may use, within any container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [int(quota) // int(period) for quota, period in _cgroup_limits("cpu.max")]
+    return max(1, min([count or 1, *quotas]))
+
+
+def memory_bytes() -> int:
+    """Total memory rather than what is free now, so that a plan is the same from run to run."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for (limit,) in _cgroup_limits("memory.max"))])
+
+
+@functools.cache
+def gpus() -> dict[str, str]:
+    """Each visible GPU's model and memory, by the id that CUDA_VISIBLE_DEVICES knows it by."""
+    if shutil.which("nvidia-smi") is None:
+        return {}
+    query = ["nvidia-smi", "--query-gpu=index,name,memory.total", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    lines = answer.stdout.splitlines() if answer.returncode == 0 else []
+    found = dict(line.split(", ", 1) for line in lines if ", " in line)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not found:
+        return found
+    return {name: found.get(name, name) for name in visible.split(",") if name not in ("", "-1")}
+
+
+def _cgroup_limits(file: str) -> list[list[str]]:
+    """The fields of a cgroup v2 file, from this process's group and each group above it."""
+    root, limits = Path("/sys/fs/cgroup"), []
+    try:
+        own = Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2].lstrip("/")
+    except (OSError, IndexError):
+        return []
+    for group in (Path(own), *Path(own).parents):
+        path = root / group / file
+        if path.exists() and (fields := path.read_text().split())[0] != "max":
+            limits.append(fields)
+    return limits

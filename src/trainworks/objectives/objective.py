@@ -1,0 +1,74 @@
+"""What the loop asks of an objective. The base class is language modelling."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from trainworks.config.training import TrainConfig
+from trainworks.data.batch import Batch
+from trainworks.data.example import Example
+from trainworks.data.shards import Shard
+from trainworks.parallel.replica import Replica
+
+C = TypeVar("C", bound=TrainConfig)
+
+# name -> (total, count) on this rank. Every rank gives the same names.
+Averages = dict[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An objective's surroundings. `work` is a folder that outlives an interrupted job."""
+
+    policy: Replica
+    tokenizer: Path
+    work: Path
+    seed: int
+
+
+class Objective(Generic[C]):
+    """Turns target log-probabilities into a summed loss. The loop divides by the global count.
+
+    An objective is made, and its shards are opened, while the policy still has its starting
+    weights, also on a resume. That is when it takes its reference.
+    """
+
+    # Sums that `loss` returns, to be divided by the count as the loss is.
+    metrics: tuple[str, ...] = ()
+
+    def __init__(self, config: C, setting: Setting) -> None:
+        self.config, self.setting = config, setting
+        self.temperature = 1.0
+
+    def open(self, shard: Shard, rows: Iterable[int]) -> Callable[[int], Example]:
+        """A reader for a shard, of which only `rows` will be asked for."""
+        return shard.__getitem__
+
+    def collect(
+        self, rows: Sequence[Example], seeds: Sequence[Sequence[int]]
+    ) -> tuple[list[Example], Averages]:
+        """What this rank trains on, given its rows of a step and a seed for each."""
+        return list(rows), {}
+
+    def count(self, example: Example) -> int:
+        return example.targets
+
+    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        return -logprobs.sum(), {}
+
+    def concern(self, metrics: dict[str, float]) -> str | None:
+        """A warning, if a step's metrics show that it could not have learnt anything."""
+        return None
+
+    @classmethod
+    def worst_case(cls, config: C, largest: Example) -> Example:
+        """The example that takes the most memory, given a shard's largest row."""
+        return Example(
+            tuple(s.of(s.tokens, trained=True, parent=s.parent) for s in largest.segments)
+        )
+
+    def rehearse(self, worst: Example, prompts: int) -> None:
+        """Allocate what `collect` would for that many rows, without reading a tensor's values."""

@@ -1,0 +1,100 @@
+"""A decoder laid out over the ranks as a plan says, and run in the plan's precision."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from trainworks.config.model import ModelSpec
+from trainworks.config.plan import Plan
+from trainworks.data.batch import Batch, split_by_tokens
+from trainworks.data.example import Example, Segment
+from trainworks.model.decoder import Decoder
+from trainworks.model.slices import whole
+from trainworks.parallel.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+_FILLER = Example((Segment.of([0, 0], trained=True),))
+
+
+class Replica:
+    """This rank's part of a model. It takes no memory until `allocate` is called.
+
+    Trainable weights stay in fp32 whatever the precision, as small updates round away in bf16.
+    """
+
+    def __init__(self, spec: ModelSpec, plan: Plan, world: World, *, frozen: bool = False) -> None:
+        self.plan, self.world, self.dtype = plan, world, DTYPES[plan.precision]
+        with torch.device("meta"):
+            self.model = Decoder(spec)
+        if frozen:
+            self.model.to(self.dtype).requires_grad_(False)
+        if world.size > 1:
+            self._shard()
+
+    def allocate(self) -> Decoder:
+        """Make room for the weights, whose values are left for the caller to fill."""
+        return self.model.to_empty(device=self.world.device)
+
+    def _shard(self) -> None:
+        mesh = init_device_mesh(self.world.device.type, (self.world.size,), mesh_dim_names=("dp",))
+        policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        for module in [*self.model.blocks, self.model]:
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+            # Losses are already divided by the global count, so gradients add up.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        with torch.autocast(self.world.device.type, self.dtype, self.dtype != torch.float32):
+            return self.model(batch, temperature)
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Batch, list[Example]]]:
+        """Batches within the plan's budget, each with its examples, and as many on every rank.
+
+        A sharded forward pass is a collective, so a rank that runs out gets filler, which comes
+        with no examples and must carry no weight.
+        """
+        runs = split_by_tokens(examples, self.plan.micro_batch_tokens)
+        runs += [[]] * (self.world.max(len(runs)) - len(runs))
+        return ((Batch(run or [_FILLER], self.world.device), run) for run in runs)
+
+    @torch.no_grad()
+    def score(
+        self, examples: Sequence[Example], temperature: float = 1.0
+    ) -> list[NDArray[np.float32]]:
+        """The log-probabilities of each example's targets. Every rank must call this."""
+        scores = []
+        for batch, run in self.micro_batches(examples):
+            logprobs = self.logprobs(batch, temperature).cpu()
+            if run:
+                scores += [part.numpy() for part in logprobs.split([e.targets for e in run])]
+        self.release()
+        return scores
+
+    def release(self) -> None:
+        """Free what FSDP keeps gathered, after a forward pass, for a backward pass to use."""
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()
+
+    def frozen_copy(self) -> "Replica":
+        copy = Replica(self.model.spec, self.plan, self.world, frozen=True)
+        for ours, theirs in zip(self.model.parameters(), copy.allocate().parameters(), strict=True):
+            theirs.detach().copy_(ours.detach())
+        return copy
+
+    def gathered(self) -> Decoder:
+        """A whole model in the compute type, to sample from without collectives.
+
+        In one fp32 process it shares this model's memory. Every rank must call this.
+        """
+        with torch.device("meta"):
+            model = Decoder(self.model.spec)
+        weights = {n: whole(p.detach().to(self.dtype)) for n, p in self.model.named_parameters()}
+        model.load_state_dict(weights, assign=True)
+        return model

@@ -1,0 +1,84 @@
+"""The ranks of a job, and the few small values that they must agree on."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainworks.config.plan import Device
+from trainworks.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, value: int) -> int:
+        return int(self._reduce([value], dist.ReduceOp.MAX)[0])
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.max(flag))
+
+    def barrier(self) -> None:
+        self.max(0)
+
+    def _reduce(self, values: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        # On the host, so that agreeing on a count never waits for a GPU's queue.
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, op)
+        return tensor.tolist()
+
+
+@contextmanager
+def join(device: Device) -> Iterator[World]:
+    """Join the ranks that the environment describes, in the variables that torchrun sets.
+
+    $TRAINWORKS_RENDEZVOUS may name a shared file to meet in, in place of an address and port.
+    """
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    world = World(rank, size, _own_device(device))
+    if size == 1:
+        yield world
+        return
+    file = os.environ.get("TRAINWORKS_RENDEZVOUS")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(file, size) if file else None,
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(hours=1),  # ranks wait for each other's rollouts and file writes
+    )
+    yield world
+    world.barrier()
+    dist.destroy_process_group()
+
+
+def _own_device(device: Device) -> torch.device:
+    if device == "cpu":
+        return torch.device("cpu")
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if local_rank >= count:
+        raise UserError(f"Rank {local_rank} of this node needs a GPU, but torch sees {count}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

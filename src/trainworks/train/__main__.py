@@ -1,0 +1,27 @@
+"""`torchrun -m trainworks.train RUN.json`: train from prepared shards, with the engine alone."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from trainworks.errors import UserError
+from trainworks.parallel.world import join
+from trainworks.train.interrupt import Interrupted, stop_requests
+from trainworks.train.loop import Trainer
+from trainworks.train.run import Run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m trainworks.train", description=__doc__)
+    parser.add_argument("run", type=Path, help="a file written by Run.save")
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        run = Run.load(parser.parse_args().run)
+        with stop_requests() as stop_requested, join(run.plan.device) as world:
+            Trainer(run, world).train(stop_requested)
+    except (UserError, Interrupted) as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()

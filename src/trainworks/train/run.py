@@ -1,0 +1,54 @@
+"""Everything that one training run needs, as a value that can be saved and started anywhere."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from trainworks.config.model import ModelSpec
+from trainworks.config.parse import parse
+from trainworks.config.plan import Plan
+from trainworks.config.section import plain
+from trainworks.config.training import DpoConfig, GrpoConfig, PretrainConfig, SftConfig, TrainConfig
+from trainworks.files import read_versioned, write_versioned
+from trainworks.objectives.dpo import Dpo
+from trainworks.objectives.grpo import Grpo
+from trainworks.objectives.objective import Objective
+
+RUN_VERSION = 1
+
+OBJECTIVES: dict[type[TrainConfig], type[Objective[Any]]] = {
+    PretrainConfig: Objective,
+    SftConfig: Objective,
+    DpoConfig: Dpo,
+    GrpoConfig: Grpo,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    config: TrainConfig
+    plan: Plan
+    seed: int
+    start: Path | ModelSpec  # a Hugging Face folder, or an architecture to initialize
+    data: Path  # prepared shards: train/, and validation/NAME/ if there are any
+    tokenizer: Path
+    work: Path  # checkpoints and the live metrics
+    out: Path
+
+    def save(self, path: Path) -> None:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        content = {key: str(v) if isinstance(v, Path) else plain(v) for key, v in values.items()}
+        write_versioned(path, RUN_VERSION, {"kind": self.config.kind, **content})
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        saved = read_versioned(path, RUN_VERSION)
+        section = next(config for config in OBJECTIVES if config.kind == saved["kind"])
+        start = saved["start"]
+        return cls(
+            config=parse(section, saved["config"]),
+            plan=parse(Plan, saved["plan"]),
+            seed=saved["seed"],
+            start=Path(start) if isinstance(start, str) else parse(ModelSpec, start),
+            **{name: Path(saved[name]) for name in ("data", "tokenizer", "work", "out")},
+        )
