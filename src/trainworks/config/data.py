@@ -1,21 +1,101 @@
 """Settings that decide which tokens are prepared."""
 
-from dataclasses import dataclass
+import codecs
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
 from trainworks.config.section import Section, setting
-from trainworks.errors import ConfigError
+from trainworks.errors import ConfigError, suggestion
 
 Kind = Literal["text", "sft", "preference", "prompts"]
-Data = str | tuple[str, ...]
+Format = Literal["json", "csv", "text", "parquet", "arrow", "npy", "bin"]
+
+# What `Source.columns` can fill in. Chats serve as sft and as prompts, so the two share a list.
+_CHAT_FIELDS = ("messages", "prompt", "completion", "answer", "system", "tools")
+FIELDS: dict[Kind, tuple[str, ...]] = {
+    "text": ("text",),
+    "sft": _CHAT_FIELDS,
+    "preference": ("prompt", "chosen", "rejected", "system", "tools"),
+    "prompts": _CHAT_FIELDS,
+}
+HUB = "hf:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Section):
+    """A file, a folder, a glob or `hf:owner/dataset`, and how to read it."""
+
+    path: str
+    name: str | None = None
+    weight: float | None = setting(None, above=0)
+    columns: dict[str, str] = field(default_factory=dict)
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    streaming: bool = False
+    format: Format | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+
+    def check(self) -> None:
+        if not self.path.strip():
+            raise ConfigError("path", "is empty.")
+        if self.name is not None and not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise ConfigError("name", f"may hold letters, digits, _ . and -, got {self.name!r}.")
+        if self.separator == "":
+            raise ConfigError("separator", "is empty.")
+        on_hub = self.path.startswith(HUB)
+        for key in ("config", "revision", "streaming"):
+            if getattr(self, key) and not on_hub:
+                raise ConfigError(key, f"is for hub datasets, whose path starts with {HUB}")
+        for key in ("format", "encoding", "separator", "dtype"):
+            if getattr(self, key) and on_hub:
+                raise ConfigError(key, "is for local files, not for hub datasets.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ConfigError("encoding", f"{self.encoding!r} is not a text encoding.") from None
+
+
+Data = str | Source | tuple[str | Source, ...]
+
+
+def sources_of(data: Data | None) -> list[Source]:
+    items = () if data is None else data if isinstance(data, tuple) else (data,)
+    return [Source(path=item) if isinstance(item, str) else item for item in items]
+
+
+def _check_sources(data: Data | None) -> None:
+    if data in ((), "") or (isinstance(data, tuple) and "" in data):
+        raise ConfigError("data", "is empty. Name a file, a folder or a glob.")
+    sources = sources_of(data)
+    if len({source.weight is None for source in sources}) > 1:
+        raise ConfigError("data", "give every source a weight, or none.")
+    names = [source.name.casefold() for source in sources if source.name]
+    if len(set(names)) < len(names):
+        raise ConfigError("data", "two sources have the same name.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Section):
-    """`path` is a hub id or a folder; by default the pretrained model's, else one is trained."""
+    """`path` is a hub id or a folder; by default the pretrained model's, else one is trained.
+
+    `chat_template` is `chatml`, `default` or Jinja text, and replaces the tokenizer's own.
+    """
 
     path: str | None = None
-    vocab_size: int = setting(8192, least=260)
+    vocab_size: int = setting(8192, least=263)  # 256 bytes and the special tokens
+    chat_template: str | None = None
+
+    def check(self) -> None:
+        template = self.chat_template
+        if template not in (None, "chatml", "default") and "messages" not in str(template):
+            raise ConfigError(
+                "chat_template", f"expected chatml, default or a template's text, got {template!r}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +108,18 @@ class ValidationConfig(Section):
     def check(self) -> None:
         if self.data is not None and self.fraction:
             raise ConfigError("fraction", "set either this or validation.data, not both.")
+        _check_sources(self.data)
+        if any(source.weight for source in sources_of(self.data)):
+            raise ConfigError("data", "takes no weights: each source is scored by itself.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FimConfig(Section):
+    """Fill-in-the-middle: `rate` of the documents are reordered, `spm_rate` of those as SPM."""
+
+    rate: float = setting(0.0, least=0, most=1)
+    spm_rate: float = setting(0.5, least=0, most=1)
+    split: Literal["character", "word", "line"] = "character"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +129,31 @@ class DataConfig(Section):
     data: Data | None = None
     max_length: int = setting(1024, least=2)
     validation: ValidationConfig = ValidationConfig()
+    on_malformed: Literal["stop", "skip"] = "stop"
+    prompt_format: Literal["chat", "plain"] = "chat"
+    special_text: Literal["text", "tokens"] = "text"
+    fim: FimConfig = FimConfig()
+
+    def check_kind(self, kind: Kind) -> None:
+        """Refuse what has no meaning for data of this kind."""
+        _check_sources(self.data)
+        if self.fim != FimConfig() and kind != "text":
+            raise ConfigError("fim", "applies to pretraining text only.")
+        if self.fim.rate and self.max_length < 32:
+            raise ConfigError("fim.rate", "needs a max_length of 32 or more.")
+        if self.prompt_format != "chat" and kind == "text":
+            raise ConfigError("prompt_format", "does not apply to text, which has no prompts.")
+        for key, data in (("data", self.data), ("validation.data", self.validation.data)):
+            for source in sources_of(data):
+                _check_source_kind(key, source, kind)
+
+
+def _check_source_kind(key: str, source: Source, kind: Kind) -> None:
+    for name in source.columns:
+        if name not in FIELDS[kind]:
+            hint = suggestion(name, FIELDS[kind]) or f" Its fields: {', '.join(FIELDS[kind])}."
+            raise ConfigError(f"{key}.columns.{name}", f"{kind} data has no such field.{hint}")
+    if source.dtype and kind != "text":
+        raise ConfigError(f"{key}.dtype", "applies to pretraining tokens only.")
+    if source.separator and kind not in ("text", "prompts"):
+        raise ConfigError(f"{key}.separator", f"splits text files, which hold no {kind} data.")

@@ -1,0 +1,266 @@
+"""Turn rows into tokens and masks, a block of rows at a time."""
+
+import array
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainworks.config.data import DataConfig, Kind
+from trainworks.data.chat import Span
+from trainworks.data.fim import Fim
+from trainworks.data.forms import interpret
+from trainworks.data.rows import Chat, Document, Message, Row, RowError, TokenIds, Unusable
+from trainworks.data.text_files import check_text
+from trainworks.data.tokenizer import load_template
+from trainworks.data.vocabulary import Vocabulary
+from trainworks.errors import UserError
+
+_CHARACTERS_A_TOKEN = 256  # more than any token holds: past this, a row is too long unread
+
+
+class Encoded(NamedTuple):
+    """One row. `key` identifies its content, `prompt_key` the question that it asks."""
+
+    ids: Any
+    key: int
+    prompt_key: int
+    trained: bytes | bytearray = b""
+    cuts: tuple[int, ...] = ()  # where further segments start
+    columns: bytes = b""
+
+
+class Dropped(NamedTuple):
+    file: str
+    line: int
+    reason: str
+    malformed: bool
+
+
+@dataclass
+class Block:
+    """The kept rows' content end to end, in a shape that is cheap to send between processes."""
+
+    tokens: "array.array[int]" = field(default_factory=lambda: array.array("I"))
+    trained: bytearray = field(default_factory=bytearray)
+    columns: bytearray = field(default_factory=bytearray)
+    cuts: list[int] = field(default_factory=list)
+    # File, line, whether it starts a row, key, prompt key, tokens, bytes of columns.
+    kept: list[tuple[str, int, bool, int, int, int, int]] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+    forms: Counter[tuple[tuple[str, ...], tuple[str, ...]]] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+def _key(content: bytes | bytearray) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+class Encoder:
+    def __init__(self, config: DataConfig, kind: Kind, tokenizer: Path, reserve: int) -> None:
+        self._config, self._kind, self._reserve = config, kind, reserve
+        self.vocabulary = Vocabulary(tokenizer, parse_special=config.special_text == "tokens")
+        self._template = load_template(tokenizer, self.vocabulary.backend)
+        self._notes = self._template.notes
+        self._eos = self.vocabulary.info.eos_id
+        self._fim = Fim(config.fim, self.vocabulary, config.max_length) if config.fim.rate else None
+
+    def block(self, rows: list[Row], mapping: dict[str, str]) -> Block:
+        block = Block()
+        for row in rows:
+            self._notes.clear()
+            try:
+                record, fields = interpret(row, self._kind, mapping)
+                if isinstance(record, Chat):
+                    encoded, first = self._chat(record), True
+                elif isinstance(record, Document):
+                    encoded, first = self._document(record), record.first
+                else:
+                    encoded, first = self._tokenized(record, row), record.first
+            except RowError as error:
+                malformed = not isinstance(error, Unusable)
+                block.dropped.append(Dropped(row.file, row.line, str(error), malformed))
+                continue
+            block.cuts += [len(block.tokens) + cut for cut in encoded.cuts]
+            if isinstance(encoded.ids, list):
+                block.tokens.fromlist(encoded.ids)
+            else:
+                block.tokens.frombytes(encoded.ids.astype(np.uint32).tobytes())
+            block.trained += encoded.trained
+            block.columns += encoded.columns
+            sizes = len(encoded.ids), len(encoded.columns)
+            block.kept.append((row.file, row.line, first, encoded.key, encoded.prompt_key, *sizes))
+            if fields:
+                block.forms[tuple(fields.used), tuple(fields.record)] += 1
+            elif first:
+                block.forms[("plain text" if isinstance(record, Document) else "tokens",), ()] += 1
+            if self._notes:
+                block.notes.update(self._notes)
+        return block
+
+    def _document(self, document: Document) -> Encoded:
+        text, vocabulary = document.text, self.vocabulary
+        if document.first and document.last and (not text or text.isspace()):
+            raise Unusable("empty: the text is blank")
+        key = _key(check_text(text))
+        if vocabulary.has_special(text):
+            self._notes["special_text"] += 1
+        stretches = self._fim.stretches(text) if self._fim and text else [text]
+        ids: list[int] = []
+        cuts = []
+        for number, stretch in enumerate(stretches):
+            first = document.first and number == 0
+            if self._fim and not first:
+                cuts.append(len(ids))
+            if self._fim and stretch and (moved := self._fim.reorder(stretch, key + number)):
+                self._notes["fim_stretches"] += 1
+                ids += moved
+                continue
+            plain = vocabulary.plain(stretch, continues=not first)
+            if first and plain[:1] != vocabulary.bos:
+                ids += vocabulary.bos
+            ids += plain
+            if document.last and number == len(stretches) - 1 and plain[-1:] != [self._eos]:
+                ids.append(self._eos)
+        return Encoded(ids, key, key, cuts=tuple(cuts))
+
+    def _tokenized(self, record: TokenIds, row: Row) -> Encoded:
+        ids, size = record.ids, self.vocabulary.info.vocab_size
+        if self._fim:
+            raise UserError(f"{row.file} is already tokenized, and fim.rate needs text.")
+        if record.first and record.last and len(ids) < 2:
+            raise Unusable("empty: there are fewer than two tokens")
+        if len(ids) and not 0 <= ids.min() <= ids.max() < size:
+            wrong = ids[(ids < 0) | (ids >= size)][0]
+            problem = f"token id {wrong} is outside the tokenizer's {size:,} tokens"
+            if not (record.first and record.last):
+                raise UserError(f"{row.file}: {problem}. Check the tokenizer and the dtype.")
+            raise RowError(problem)
+        key = _key(ids.astype("<u4").tobytes())
+        if record.trained is None:
+            return Encoded(ids, key, key)
+        if not record.trained[1:].any():
+            raise Unusable("no targets: every label is -100")
+        self._check_length(len(ids))
+        return Encoded(ids, key, key, record.trained.tobytes())
+
+    def _chat(self, chat: Chat) -> Encoded:
+        turns = chat.prompt + chat.replies[0] if chat.replies else chat.prompt
+        asked = " ".join([turn["content"] for turn in turns if turn["role"] == "user"])
+        prompt_key = _key(check_text(" ".join(asked.casefold().split())))
+        protected = self._holds_special([chat.prompt, chat.replies, chat.tools])
+        prompt, replies, tools = chat.prompt, chat.replies or [[]], chat.tools
+        if protected:
+            self._notes["special_text"] += 1
+            prompt, replies, tools = self.vocabulary.protect([prompt, replies, tools])
+        (ids, trained), *others = [
+            self._sequence(prompt, reply, tools, protected) for reply in replies
+        ]
+        cuts: tuple[int, ...] = ()
+        columns = b""
+        if others:
+            other_ids, other_trained = others[0]
+            self._check_length(max(len(ids), len(other_ids)))
+            if ids == other_ids:
+                raise Unusable("identical answers: chosen and rejected give the same tokens")
+            shared = min(trained.index(1), other_trained.index(1))
+            while shared and ids[:shared] != other_ids[:shared]:
+                shared -= 1
+            if not shared:
+                raise RowError("the prompt is empty: chosen and rejected share no first token")
+            cuts = (shared, len(ids))
+            ids, trained = ids + other_ids[shared:], trained + other_trained[shared:]
+        else:
+            self._check_length(len(ids))
+        if self._kind == "prompts":
+            trained, columns = bytearray(), json.dumps(chat.columns, default=str).encode() + b"\n"
+            if "answer" not in chat.columns:
+                self._notes["no_answer"] += 1
+        key = _key(array.array("I", ids).tobytes() + trained)
+        return Encoded(ids, key, prompt_key, trained, cuts, columns)
+
+    def _holds_special(self, value: Any) -> bool:
+        prompt, replies, tools = value
+        texts = [repr(tools)] if tools else []
+        for turns in (prompt, *replies):
+            for turn in turns:
+                texts.append(turn["content"])
+                if len(turn) > 2:
+                    texts.append(repr(turn))
+        return self.vocabulary.has_special("".join(texts))
+
+    def _sequence(
+        self, prompt: list[Message], reply: list[Message], tools: Any, protected: bool
+    ) -> tuple[list[int], bytearray]:
+        """The ids of a prompt with its reply, encoded as one text, and which are trained."""
+        plain = self._config.prompt_format == "plain"
+        if plain:
+            text, spans = _joined(prompt, reply, tools)
+        elif reply:
+            text, spans = self._template.conversation(prompt + reply, tools)
+            answers = [turn for turn in reply if turn["role"] == "assistant"]
+            own = zip(spans[-len(answers) :], answers, strict=True)
+            spans = [span for span, turn in own if turn.get("weight", 1)]
+        else:
+            text, spans = self._template.prompt(prompt, tools), []
+        if len(text) > self._config.max_length * _CHARACTERS_A_TOKEN:
+            limit = self._config.max_length
+            raise Unusable(f"too long: {len(text):,} characters, and max_length is {limit}")
+        if protected:
+            ids, encoding, spans = self.vocabulary.encode_protected(text, spans)
+        else:
+            encoding = self.vocabulary.encode(text)
+            ids = encoding.ids
+        trained = bytearray(len(ids))
+        for span in spans:
+            first, last = self._tokens_of(encoding, span)
+            trained[first:last] = b"\1" * (last - first)
+        if plain:
+            bos = self.vocabulary.bos if ids[:1] != self.vocabulary.bos else []
+            eos = [self._eos] if reply and ids[-1:] != [self._eos] else []
+            ids, trained = bos + ids + eos, bytearray(len(bos)) + trained + b"\1" * len(eos)
+        if not ids or (reply and 1 not in trained[1:]):
+            raise RowError("the tokenizer gives no tokens for the text")
+        return ids, trained
+
+    def _tokens_of(self, encoding: Any, span: Span) -> Span:
+        """The tokens that overlap a span, so that one which straddles its start is trained."""
+        start, end = span
+        first = _first_ending_after(encoding, start)
+        if first < len(encoding) and encoding.token_to_chars(first)[0] < start:
+            self._notes["merged_boundaries"] += 1
+        last = _first_ending_after(encoding, end)
+        if last < len(encoding) and encoding.token_to_chars(last)[0] < end:
+            last += 1
+        return first, last
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens + self._reserve > self._config.max_length:
+            room = f" and {self._reserve} to generate" if self._reserve else ""
+            limit = self._config.max_length
+            raise Unusable(f"too long: {tokens} tokens{room}, and max_length is {limit}")
+
+
+def _first_ending_after(encoding: Any, place: int) -> int:
+    # Bisection asks for a few offsets. Listing them all takes a tenth as long as encoding.
+    low, high = 0, len(encoding)
+    while low < high:
+        middle = (low + high) // 2
+        if encoding.token_to_chars(middle)[1] > place:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+def _joined(prompt: list[Message], reply: list[Message], tools: Any) -> tuple[str, list[Span]]:
+    turns = prompt + reply
+    roles = [turn["role"] for turn in turns]
+    if tools or roles != ["user", "assistant"][: 1 + bool(reply)] or len(turns[-1]) > 2:
+        raise RowError("prompt_format=plain takes one prompt and one answer, and this is a chat")
+    text = "".join(turn["content"] for turn in turns)
+    return text, [(len(turns[0]["content"]), len(text))] if reply else []

@@ -1,0 +1,70 @@
+"""What readers yield, and what a row means once its form is known."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
+
+Message = dict[str, Any]
+
+
+class RowError(Exception):
+    """A malformed row. The message is the reason that the report gives."""
+
+
+class Unusable(RowError):
+    """A well-formed row that can't be trained on. It is counted, and does not stop a run."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """Text, or a part of a text too long to hold at once."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """A row, or a part of a long one, that came tokenized."""
+
+    ids: NDArray[Any]
+    trained: NDArray[Any] | None = None
+    first: bool = True
+    last: bool = True
+
+
+@dataclass
+class Chat:
+    """A prompt and its replies: none for RL, one for SFT, chosen and rejected for a pair.
+
+    Assistant turns in `prompt` are context. Those in a reply are trained.
+    """
+
+    prompt: list[Message]
+    replies: list[list[Message]]
+    tools: list[Any] | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    """`line` counts from 1, and counts rows where a format has no lines.
+
+    A `str` value is JSON that is still to be parsed, which is left to the workers.
+    """
+
+    file: str
+    line: int
+    value: str | dict[str, Any] | Document | TokenIds | RowError
+
+
+def shown(value: Any) -> str:
+    """A value from the user's file, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

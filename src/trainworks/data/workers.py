@@ -1,0 +1,99 @@
+"""Encode blocks on every core, in order, with only a few in memory at a time."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from trainworks.config.data import DataConfig, Kind
+from trainworks.data.encode import Block, Encoder
+from trainworks.data.rows import Document, Row, TokenIds
+
+BLOCK_CHARACTERS = 2**18
+BLOCKS_IN_PROCESS = 16  # an input this small is done before workers would have started
+
+_encoder: Encoder
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """Processes, as parsing and templates are Python, and would hold back a tokenizer's threads."""
+
+    def __init__(self, config: DataConfig, kind: Kind, tokenizer: Path, reserve: int) -> None:
+        # Only the data settings travel, so that a worker need not import a stage's.
+        settings = {name: getattr(config, name) for name in DataConfig.__dataclass_fields__}
+        self._arguments = (DataConfig(**settings), kind, tokenizer, reserve)
+        self.encoder = Encoder(*self._arguments)
+        self._pool: ProcessPoolExecutor | None = None
+
+    def blocks(self, rows: Iterable[Row], mapping: dict[str, str]) -> Iterator[Block]:
+        batches = _batches(rows)
+        head = list(itertools.islice(batches, BLOCKS_IN_PROCESS))
+        small = len(head) < BLOCKS_IN_PROCESS or isinstance(head[0][0].value, TokenIds)
+        if small or cores() == 1 or multiprocessing.current_process().daemon:
+            for batch in itertools.chain(head, batches):
+                yield self.encoder.block(batch, mapping)
+            return
+        if self._pool is None:
+            context = multiprocessing.get_context("spawn")  # forking a process with threads hangs
+            self._pool = ProcessPoolExecutor(cores(), context, _start, self._arguments)
+        pending: deque[Future[Block]] = deque()
+        for batch in itertools.chain(head, batches):
+            pending.append(self._pool.submit(_encode, batch, mapping))
+            if len(pending) > 4 * cores():
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += 64 + _size(row.value)
+        if size >= BLOCK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(len(item) if isinstance(item, str) else 256 for item in value.values())
+    if isinstance(value, Document):
+        return len(value.text)
+    return len(value.ids) if isinstance(value, TokenIds) else 0
+
+
+def _start(config: DataConfig, kind: Kind, tokenizer: Path, reserve: int) -> None:
+    global _encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends the pool
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _encoder = Encoder(config, kind, tokenizer, reserve)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _encode(rows: list[Row], mapping: dict[str, str]) -> Block:
+    return _encoder.block(rows, mapping)
