@@ -153,7 +153,6 @@ def _check_source_kind(key: str, source: Source, kind: Kind) -> None:
         if name not in FIELDS[kind]:
             hint = suggestion(name, FIELDS[kind]) or f" Its fields: {', '.join(FIELDS[kind])}."
             raise ConfigError(f"{key}.columns.{name}", f"{kind} data has no such field.{hint}")
-    if source.dtype and kind != "text":
-        raise ConfigError(f"{key}.dtype", "applies to pretraining tokens only.")
-    if source.separator and kind not in ("text", "prompts"):
-        raise ConfigError(f"{key}.separator", f"splits text files, which hold no {kind} data.")
+    for name in ("dtype", "separator"):
+        if getattr(source, name) and kind != "text":
+            raise ConfigError(f"{key}.{name}", "applies to pretraining text only.")

@@ -141,8 +141,12 @@ class Encoder:
                 raise UserError(f"{row.file}: {problem}. Check the tokenizer and the dtype.")
             raise RowError(problem)
         key = _key(ids.astype("<u4").tobytes())
-        if record.trained is None:
-            return Encoded(ids, key, key)
+        if record.trained is None:  # a stream holds many documents, which must not see each other
+            ends = ids == self._eos
+            ends[:-1] &= ~ends[1:]
+            ends[:1] = False  # here it serves as BOS
+            ends[-1] &= not record.last
+            return Encoded(ids, key, key, cuts=tuple((np.flatnonzero(ends) + 1).tolist()))
         if not record.trained[1:].any():
             raise Unusable("no targets: every label is -100")
         self._check_length(len(ids))

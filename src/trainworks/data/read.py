@@ -1,5 +1,6 @@
 """Rows from a source, whatever holds them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,22 +9,41 @@ from trainworks.data import hub
 from trainworks.data.json_files import json_rows
 from trainworks.data.rows import Row
 from trainworks.data.sources import files_of, format_of, is_hub
-from trainworks.data.text_files import open_text, text_rows
+from trainworks.data.tables import arrow_rows, csv_rows, numbered
+from trainworks.data.text_files import open_bytes, open_text, text_rows
+from trainworks.data.token_files import token_rows
+
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
 
 def read_rows(source: Source) -> Iterator[Row]:
     if is_hub(source.path):
-        for number, record in enumerate(hub.records(source), 1):
-            yield Row(source.path, number, record)
+        yield from numbered(source.path, hub.records(source))
         return
     for file in files_of(source):
-        match source.format or format_of(file) or _sniff(file, source):
+        match source.format or _format(file, source):
             case "json":
                 yield from json_rows(file, source.encoding)
-            case _:
+            case "csv":
+                yield from csv_rows(file, source.encoding, source.columns)
+            case "parquet" | "arrow":
+                yield from arrow_rows(file)
+            case "npy" | "bin":
+                yield from token_rows(file, source.dtype)
+            case "text":
                 yield from text_rows(file, source.encoding, source.separator)
 
 
-def _sniff(file: Path, source: Source) -> Format:
+def _format(file: Path, source: Source) -> Format:
+    """What the name says. Content decides where it says nothing, or says .txt of JSON."""
+    named = format_of(file)
+    if named not in (None, "text"):
+        return named
+    with open_bytes(file) as stream:
+        magic = stream.read(6)
+    if magic.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if magic == b"\x93NUMPY" or source.dtype:
+        return "npy"
     with open_text(file, source.encoding) as text:
-        return "json" if text.read(4096).lstrip().startswith(('{"', "[{")) else "text"
+        return "json" if _JSON_START.match(text.read(4096)) else "text"
