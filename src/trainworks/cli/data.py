@@ -1,6 +1,7 @@
 """`trainworks data check`: show what a file would train, without training."""
 
 import argparse
+import io
 import json
 import sys
 import tempfile
@@ -35,6 +36,7 @@ def add_parser(subparsers: Any) -> None:
     add("--chat-template", metavar="TEMPLATE", help="chatml, default or Jinja text")
     add("--prompt-format", choices=("chat", "plain"), default="chat")
     add("--special-text", choices=("text", "tokens"), default="text")
+    add("--unicode", choices=("nfc", "keep"), default="nfc")
     add("--fim-rate", type=float, default=0.0, metavar="RATE")
     add("--split", help="of a hub dataset or a folder")
     add("--config", help="of a hub dataset")
@@ -57,6 +59,8 @@ def check(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report))
     else:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not know every letter
+            sys.stdout.reconfigure(errors="backslashreplace")
         console = Console(soft_wrap=True)
         for line in report_lines(report):
             console.print(line)
@@ -93,6 +97,7 @@ def _report(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         max_length=args.max_length,
         prompt_format=args.prompt_format,
         special_text=args.special_text,
+        unicode=args.unicode,
         fim=FimConfig(rate=args.fim_rate),
     )
     config.check_kind(args.kind)

@@ -132,6 +132,7 @@ class DataConfig(Section):
     on_malformed: Literal["stop", "skip"] = "stop"
     prompt_format: Literal["chat", "plain"] = "chat"
     special_text: Literal["text", "tokens"] = "text"
+    unicode: Literal["nfc", "keep"] = "nfc"
     fim: FimConfig = FimConfig()
 
     def check_kind(self, kind: Kind) -> None:

@@ -1,6 +1,5 @@
 """Render a conversation whole with a stock template, and find what the assistant wrote in it."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -37,7 +36,8 @@ class ChatTemplate:
         self._render = compile_template(text, variables)
         self._eos = variables.get("eos_token", "")
         self._knows_developer = "developer" in text
-        self._wants_parts = _ASK not in self._try([_USER], wants_parts=False)
+        self._wants_parts = False
+        self._wants_parts = _ASK not in self._try([_USER])  # some read only typed content parts
         try:
             prompt = self._text([_USER], None, True)
             single = self._text([_USER, _ASSISTANT], None, False)
@@ -72,7 +72,10 @@ class ChatTemplate:
         """The text that the model continues."""
         messages = self._adapted(messages)
         text = self._text(messages, tools, True)
-        self._check_kept(messages, tools, text)
+        self._check_kept(messages, tools, text, True)
+        for message in messages:
+            if message["role"] == "assistant":
+                self._check_turn(message, text)
         return text
 
     def conversation(
@@ -81,16 +84,19 @@ class ChatTemplate:
         """The whole text, and the span of each assistant turn in it."""
         messages = self._adapted(messages)
         text = self._text(messages, tools, False)
-        self._check_kept(messages, tools, text)
+        self._check_kept(messages, tools, text, False)
         turns = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
-        starts = self._starts_by_opening(text, len(turns))
+        spans = []
+        if greets := turns[0] == 0:  # nothing prompts an opening greeting, so it is not trained
+            spans, turns = [(0, 0)], turns[1:]
+        starts = None if greets else self._starts_by_opening(text, len(turns))
         if starts is None:
             starts = self._starts_by_rendering(messages, tools, text, turns)
-        spans = [
-            (start, self._end(text, start, bound, messages[turn]))
-            for turn, start, bound in zip(turns, starts, [*starts[1:], len(text)], strict=True)
-        ]
-        if self.end_of_turn is None and turns[-1] == len(messages) - 1:
+        for turn, start, bound in zip(turns, starts, [*starts[1:], len(text)], strict=False):
+            end = self._end(text, start, bound, messages[turn])
+            self._check_turn(messages[turn], text[start:end])
+            spans.append((start, end))
+        if self.end_of_turn is None and turns[-1:] == [len(messages) - 1]:
             text += self._eos  # nothing else would teach the model to stop
             spans[-1] = (spans[-1][0], len(text))
         return text, spans
@@ -133,6 +139,8 @@ class ChatTemplate:
         said = _said(message)
         place = text.find(said, start, bound)
         after = start if place < 0 else place + len(said)
+        if calls := message.get("tool_calls"):  # some templates close each part of a turn
+            after = max(after, text.find(calls[-1]["function"]["name"], start, bound))
         if ending := self._ends.search(text, after, bound):
             return ending.end()
         if self.end_of_turn is None and place >= 0 and "tool_calls" not in message:
@@ -152,34 +160,33 @@ class ChatTemplate:
             return [{**messages[1], "content": content}, *messages[2:]]
         return messages
 
-    def _check_kept(self, messages: list[Message], tools: list[Any] | None, text: str) -> None:
+    def _check_kept(
+        self, messages: list[Message], tools: list[Any] | None, text: str, prompt: bool
+    ) -> None:
         """Templates skip what they don't know without a word, which would train on half a row."""
         for index, message in enumerate(messages):
-            if _said(message) not in text and self._ignores(messages, tools, text, index):
+            # Finding the words proves little ("4" may be anywhere), except where the trials
+            # have shown that the template renders such messages.
+            role, said = message["role"], _said(message)
+            tried = role in ("user", "assistant") or (role == "system" and index == 0)
+            if not said or (tried and said in text):
+                continue
+            marked = list(messages)
+            marked[index] = {**message, "content": _MARK}
+            if _MARK not in self._text(marked, tools, False):
                 raise RowError(
-                    f"the chat template leaves out the text of message {index + 1} "
-                    f"({message['role']}). {_REMEDY}"
+                    f"the chat template leaves out message {index + 1} ({role}). {_REMEDY}"
                 )
-            if "tool_calls" in message:
-                for call in message["tool_calls"]:
-                    if call["function"]["name"] not in text:
-                        raise RowError(f"the chat template leaves out tool calls. {_REMEDY}")
-            if message["role"] == "assistant":
-                thought, closed, _ = message["content"].rpartition("</think>")
-                inline = thought.rpartition("<think>")[2] if closed else ""
-                if message.get("reasoning_content", inline).strip() not in text:
-                    self.notes["reasoning_discarded"] += 1
-        if tools and self._text(messages, None, False) == self._text(messages, tools, False):
+        if tools and self._text(messages, None, prompt) == text:
             raise RowError(f"the chat template leaves out the list of tools. {_REMEDY}")
 
-    def _ignores(
-        self, messages: list[Message], tools: list[Any] | None, text: str, index: int
-    ) -> bool:
-        """Whether a message that is not in the text word for word is not there at all."""
-        if json.dumps(_said(messages[index]), ensure_ascii=False)[1:-1] in text:
-            return False
-        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
-        return _MARK not in self._text(marked, tools, False)
+    def _check_turn(self, message: Message, text: str) -> None:
+        for call in message.get("tool_calls", ()):
+            if call["function"]["name"] not in text:
+                raise RowError(f"the chat template leaves out tool calls. {_REMEDY}")
+        thought = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+        if message.get("reasoning_content", thought).strip() not in text:
+            self.notes["reasoning_discarded"] += 1
 
     def _text(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         if self._wants_parts:
@@ -194,9 +201,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(f"the chat template refuses it: {str(error).rstrip('.')}") from None
 
-    def _try(self, messages: list[Any], wants_parts: bool | None = None) -> str:
-        if wants_parts is not None:
-            self._wants_parts = wants_parts
+    def _try(self, messages: list[Any]) -> str:
         try:
             return self._text(messages, None, False)
         except RowError:

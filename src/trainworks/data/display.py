@@ -15,6 +15,8 @@ _NOTES = {
     "system_prompts_folded": "system prompts joined the first user turn: the template has none",
     "special_text": "rows hold special-token text, kept as text (see special_text)",
     "fim_stretches": "stretches are reordered for fill-in-the-middle",
+    "composed": "rows had accents saved apart from their letters, now joined (see unicode)",
+    "unseen_characters": "rows hold no-break spaces, NULs or terminal codes, kept as they are",
     "no_answer": "prompts have no gold answer",
 }
 

@@ -3,6 +3,7 @@
 import array
 import hashlib
 import json
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainworks.config.data import DataConfig, Kind
 from trainworks.data.chat import Span
 from trainworks.data.fim import Fim
 from trainworks.data.forms import interpret
+from trainworks.data.messages import composed
 from trainworks.data.rows import Chat, Document, Message, Row, RowError, TokenIds, Unusable
 from trainworks.data.text_files import check_text
 from trainworks.data.tokenizer import load_template
@@ -70,11 +72,11 @@ class Encoder:
         self._fim = Fim(config.fim, self.vocabulary, config.max_length) if config.fim.rate else None
 
     def block(self, rows: list[Row], mapping: dict[str, str]) -> Block:
-        block = Block()
+        block, plain = Block(), self._config.prompt_format == "plain"
         for row in rows:
             self._notes.clear()
             try:
-                record, fields = interpret(row, self._kind, mapping)
+                record, fields = interpret(row, self._kind, mapping, plain=plain)
                 if isinstance(record, Chat):
                     encoded, first = self._chat(record), True
                 elif isinstance(record, Document):
@@ -106,6 +108,8 @@ class Encoder:
         text, vocabulary = document.text, self.vocabulary
         if document.first and document.last and (not text or text.isspace()):
             raise Unusable("empty: the text is blank")
+        if self._needs_composing(text):
+            text = composed(text)
         key = _key(check_text(text))
         if vocabulary.has_special(text):
             self._notes["special_text"] += 1
@@ -152,17 +156,31 @@ class Encoder:
         self._check_length(len(ids))
         return Encoded(ids, key, key, record.trained.tobytes())
 
+    def _needs_composing(self, text: str) -> bool:
+        """Also notes characters that are easy to miss in a file, and are kept as they are."""
+        if "\0" in text or "\x1b" in text or "\xa0" in text:
+            self._notes["unseen_characters"] += 1
+        if self._config.unicode == "keep" or unicodedata.is_normalized("NFC", text):
+            return False
+        self._notes["composed"] += 1
+        return True
+
     def _chat(self, chat: Chat) -> Encoded:
+        content = _all_text(chat)
+        check_text(content)
+        if self._needs_composing(content):
+            chat.prompt, chat.replies = composed(chat.prompt), composed(chat.replies)
+            chat.tools = composed(chat.tools)
         turns = chat.prompt + chat.replies[0] if chat.replies else chat.prompt
         asked = " ".join([turn["content"] for turn in turns if turn["role"] == "user"])
-        prompt_key = _key(check_text(" ".join(asked.casefold().split())))
-        protected = self._holds_special([chat.prompt, chat.replies, chat.tools])
+        prompt_key = _key(" ".join(asked.casefold().split()).encode())
+        protected = self.vocabulary.has_special(content)
         prompt, replies, tools = chat.prompt, chat.replies or [[]], chat.tools
         if protected:
             self._notes["special_text"] += 1
             prompt, replies, tools = self.vocabulary.protect([prompt, replies, tools])
         (ids, trained), *others = [
-            self._sequence(prompt, reply, tools, protected) for reply in replies
+            self._sequence(prompt, reply, tools, protected, chat.plain) for reply in replies
         ]
         cuts: tuple[int, ...] = ()
         columns = b""
@@ -181,27 +199,18 @@ class Encoder:
         else:
             self._check_length(len(ids))
         if self._kind == "prompts":
+            if self._config.unicode == "nfc" and "answer" in chat.columns:
+                chat.columns["answer"] = composed(chat.columns["answer"])
             trained, columns = bytearray(), json.dumps(chat.columns, default=str).encode() + b"\n"
             if "answer" not in chat.columns:
                 self._notes["no_answer"] += 1
         key = _key(array.array("I", ids).tobytes() + trained)
         return Encoded(ids, key, prompt_key, trained, cuts, columns)
 
-    def _holds_special(self, value: Any) -> bool:
-        prompt, replies, tools = value
-        texts = [repr(tools)] if tools else []
-        for turns in (prompt, *replies):
-            for turn in turns:
-                texts.append(turn["content"])
-                if len(turn) > 2:
-                    texts.append(repr(turn))
-        return self.vocabulary.has_special("".join(texts))
-
     def _sequence(
-        self, prompt: list[Message], reply: list[Message], tools: Any, protected: bool
+        self, prompt: list[Message], reply: list[Message], tools: Any, protected: bool, plain: bool
     ) -> tuple[list[int], bytearray]:
         """The ids of a prompt with its reply, encoded as one text, and which are trained."""
-        plain = self._config.prompt_format == "plain"
         if plain:
             text, spans = _joined(prompt, reply, tools)
         elif reply:
@@ -249,6 +258,14 @@ class Encoder:
             raise Unusable(f"too long: {tokens} tokens{room}, and max_length is {limit}")
 
 
+def _all_text(chat: Chat) -> str:
+    turns = [turn for turns in (chat.prompt, *chat.replies) for turn in turns]
+    texts = [turn["content"] for turn in turns if len(turn) == 2]
+    if others := [turn for turn in turns if len(turn) > 2] + (chat.tools or []):
+        texts.append(json.dumps(others, ensure_ascii=False, default=str))
+    return "\n".join(texts)
+
+
 def _first_ending_after(encoding: Any, place: int) -> int:
     # Bisection asks for a few offsets. Listing them all takes a tenth as long as encoding.
     low, high = 0, len(encoding)
@@ -265,6 +282,6 @@ def _joined(prompt: list[Message], reply: list[Message], tools: Any) -> tuple[st
     turns = prompt + reply
     roles = [turn["role"] for turn in turns]
     if tools or roles != ["user", "assistant"][: 1 + bool(reply)] or len(turns[-1]) > 2:
-        raise RowError("prompt_format=plain takes one prompt and one answer, and this is a chat")
+        raise RowError("plain text takes one prompt and one answer, and this row is a chat")
     text = "".join(turn["content"] for turn in turns)
     return text, [(len(turns[0]["content"]), len(text))] if reply else []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainworks.config.data import FIELDS, Kind
-from trainworks.data.json_files import parse_json
+from trainworks.data.json_files import CHAT_START, parse_json
 from trainworks.data.messages import (
     as_text,
     fold,
@@ -43,7 +43,6 @@ _EXPECTED = {
     "prompts": "prompt, question, problem or messages",
 }
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,8 +56,8 @@ def _spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
 class Fields:
     """A row's values by what they are for. `used` lists the columns that were taken."""
 
-    def __init__(self, record: dict[str, Any], mapping: dict[str, str]) -> None:
-        self.record, self.used = record, list[str]()
+    def __init__(self, record: dict[str, Any], mapping: dict[str, str], plain: bool) -> None:
+        self.record, self.used, self.plain = record, list[str](), plain
         self._spellings = _spellings(tuple(record))
         self._mapped = {name: self._map(pattern) for name, pattern in mapping.items()}
         self.mapped = self._mapped.keys()
@@ -115,7 +114,9 @@ def _listed(record: dict[str, Any]) -> str:
     return ", ".join(shown(key) for key in list(record)[:12]) or "none"
 
 
-def interpret(row: Row, kind: Kind, mapping: dict[str, str]) -> tuple[Record, Fields | None]:
+def interpret(
+    row: Row, kind: Kind, mapping: dict[str, str], *, plain: bool = False
+) -> tuple[Record, Fields | None]:
     """What a row means as data of `kind`, and which of its columns say so."""
     value: Any = parse_json(row.value) if isinstance(row.value, str) else row.value
     if isinstance(value, RowError):
@@ -130,12 +131,12 @@ def interpret(row: Row, kind: Kind, mapping: dict[str, str]) -> tuple[Record, Fi
         value = {"text" if kind == "text" else "prompt": value}
     if not isinstance(value, dict):
         raise RowError(f"a row should be an object with named fields, got {shown(value)}")
-    fields = Fields(value, mapping)
+    fields = Fields(value, mapping, plain)
     record = _READERS[kind](fields)
     if record is None:
         empty = [key for key, item in value.items() if is_missing(item)]
         if empty := [key for key in empty if fold(key) in KNOWN_COLUMNS]:
-            raise RowError(f"{shown(empty[0])} is null")
+            raise RowError(f"{shown(empty[0])} has no value")
         raise RowError(
             f"expected {_EXPECTED[kind]}, but the columns are {_listed(value)}. "
             f"Map others with the source's columns ({', '.join(FIELDS[kind][:3])})"
@@ -164,10 +165,11 @@ def _preference(fields: Fields) -> Record | None:
     if chosen is None or rejected is None:
         return None
     prompt = _prompt(fields) or _messages(fields)
-    prompt, replies = to_pair(
-        prompt, _turns(chosen, "assistant", "chosen"), _turns(rejected, "assistant", "rejected")
-    )
-    return _chat(fields, prompt, replies)
+    answers = _turns(chosen, "assistant", "chosen"), _turns(rejected, "assistant", "rejected")
+    pair = to_pair(prompt, *answers, plain=fields.plain)
+    chat = _chat(fields, pair.prompt, pair.replies)
+    chat.plain = pair.plain
+    return chat
 
 
 def _prompts(fields: Fields) -> Record | None:
@@ -193,7 +195,7 @@ def _prompts(fields: Fields) -> Record | None:
         for key, value in fields.record.items()
         if key not in of_prompt and fold(key) != "answer"
     }
-    if answer is not None:
+    if answer not in (None, ""):
         keep = isinstance(answer, dict | list)
         chat.columns["answer"] = answer if keep else as_text(answer, "the answer")
     return chat
@@ -215,7 +217,10 @@ def _prompt(fields: Fields) -> list[Message] | None:
     value = fields.take("prompt")
     if value is None:
         return None
-    if "prompt" not in fields.mapped and fold(fields.used[-1]) == "instruction":
+    column = None if "prompt" in fields.mapped else fold(fields.used[-1])
+    if column == "input" and "instruction" in map(fold, fields.record):
+        return None  # an Alpaca row that has lost its instruction
+    if column == "instruction":
         extra = fields.take("input")
         if extra is not None and (extra := as_text(extra, "input")).strip():
             value = f"{as_text(value, 'instruction')}\n\n{extra}".removeprefix("\n\n")
@@ -237,9 +242,7 @@ def _history(value: Any) -> list[Message]:
 
 
 def _turns(value: Any, role: str, what: str) -> list[Message]:
-    if isinstance(value, dict | list) or (
-        isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
-    ):
+    if isinstance(value, dict | list) or (isinstance(value, str) and CHAT_START.match(value)):
         return to_messages(value, what)
     return [{"role": role, "content": as_text(value, what)}]
 
@@ -260,7 +263,7 @@ def _chat(fields: Fields, prompt: list[Message], replies: list[list[Message]]) -
             prompt = [{"role": "system", "content": system}, *prompt]
         elif turns[0]["content"] != system:
             raise RowError("the system column and the first message give different system prompts")
-    return Chat(prompt, replies, to_tools(fields.take("tools")))
+    return Chat(prompt, replies, to_tools(fields.take("tools")), plain=fields.plain)
 
 
 def _tokenized(fields: Fields, *, masked: bool) -> TokenIds | None:

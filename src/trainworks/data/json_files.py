@@ -22,8 +22,13 @@ _BLOCK = 2**18
 _BLANK = " \t\n\ufeff\x1a\x1e"  # files that were joined keep their marks
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 _WRAPPER = re.compile(r'\{\s*"(data|rows|items|records|examples|instances|train)"\s*:\s*\[\s*\{')
-_CHAT_START = re.compile(r'\[\s*\{\s*"(role|from|content)"\s*:')
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# A list of messages as JSON or as Python prints it: text up to the first message's role.
+CHAT_START = re.compile(
+    r"""\s*\[\s*\{\s*"""
+    r"""(?:["'](?:content|value)["']\s*:\s*(["'])(?:\\.|(?!\1)[^\\])*+\1\s*,\s*)?"""
+    r"""["'](?:role|from)["']\s*:\s*["'](?:system|developer|user|human|assistant|gpt)["']""",
+    re.IGNORECASE,
+)
 
 
 class Number(float):
@@ -63,15 +68,12 @@ def parse_json(text: str) -> Any:
         raise RowError(TOO_DEEP) from None
     except ValueError:
         raise RowError("a number has thousands of digits") from None
-    if not (type(value) is dict and dict not in (kinds := set(map(type, value.values())))
-            and list not in kinds) and text.count("[") + text.count("{") > MAX_DEPTH:  # fmt: skip
-        check_depth(value)
-    if _SURROGATE_ESCAPE.search(text):
-        check_text(json.dumps(value, ensure_ascii=False))
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
     return value
 
 
-def check_depth(value: Any) -> None:
+def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [item for item in level if isinstance(item, dict | list)]
@@ -96,10 +98,10 @@ def json_rows(path: Path, encoding: str | None) -> Iterator[Row]:
 
 
 def _has_a_value_a_line(head: str, named_jsonl: bool) -> bool:
-    first, *others = [line.strip(_BLANK) for line in head.split("\n", 20)[:20]]
+    first, *others = [line.rstrip(_BLANK) for line in head.split("\n", 20)[:20]]
     several = any(others)
     if first.startswith("["):
-        return several and first.endswith("]") and bool(_CHAT_START.match(first))
+        return several and first.endswith("]") and bool(CHAT_START.match(first))
     if not first.startswith("{"):
         return True
     if _WRAPPER.match(head) and not (several and first.endswith("}")):
@@ -142,7 +144,7 @@ class _Stream:
                 if self._peek() != "}":
                     raise self._broken(f"more follows the list {wrapper[1]!r}. Save the list alone")
                 self._advance(self._place + 1)
-            elif mark == "[" and not _CHAT_START.match(self._text, self._place):
+            elif mark == "[" and not CHAT_START.match(self._text, self._place):
                 yield from self._array()
             else:
                 yield self._value()

@@ -1,7 +1,9 @@
 """Bring the many spellings of a conversation to the one that chat templates read."""
 
+import ast
 import json
 import math
+import unicodedata
 from typing import Any
 
 from trainworks.data.json_files import Number, parse_json
@@ -16,6 +18,7 @@ _ROLES = {
     "ipython": "tool",
 }  # fmt: skip
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_LITERAL_LIMIT = 2**20  # characters: a syntax tree takes a hundred times the room of its text
 _USUAL_ROLES = ("user", "assistant", "system")
 
 
@@ -35,7 +38,18 @@ def folded(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def fold(key: str) -> str:
-    return key.strip().lower().replace(" ", "_").replace("-", "_")
+    return unicodedata.normalize("NFKC", key).strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def composed(value: Any) -> Any:
+    """`value` with its text in Unicode's NFC, so that an accent is the same however it is saved."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    if isinstance(value, list):
+        return [composed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: composed(item) for key, item in value.items()}
+    return value
 
 
 def as_text(value: Any, what: str) -> str:
@@ -63,7 +77,11 @@ def structured(value: Any, what: str) -> Any:
     try:
         return parse_json(value)
     except RowError as error:
-        raise RowError(f"{what} is text that is {error}") from None
+        problem = f"{what} is text, and {str(error).removeprefix('the row is ')}"
+    try:  # pandas writes lists to CSV as Python prints them
+        return parse_json(json.dumps(ast.literal_eval(value.strip()[:_LITERAL_LIMIT])))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise RowError(problem) from None
 
 
 def to_messages(value: Any, what: str) -> list[Message]:

@@ -3,38 +3,50 @@
 import os
 import re
 
-from trainworks.data.rows import Message, RowError, Unusable
+from trainworks.data.rows import Chat, Message, RowError, Unusable
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _LAST_WORD_END = re.compile(r"(?s:.*)\S(?=\s)|(?s:.*)[。\uff01\uff1f]")
 
 
 def to_pair(
-    prompt: list[Message] | None, chosen: list[Message], rejected: list[Message]
-) -> tuple[list[Message], list[list[Message]]]:
+    prompt: list[Message] | None, chosen: list[Message], rejected: list[Message], *, plain: bool
+) -> Chat:
     if chosen == rejected:
         raise Unusable("identical answers: chosen and rejected are the same")
     if not prompt and len(chosen) == len(rejected) == 1:
         texts = chosen[0]["content"], rejected[0]["content"]
-        if not all(text.lstrip().startswith("Human:") for text in texts):
+        if plain or not all(text.lstrip().startswith("Human:") for text in texts):
+            # Two whole texts have no turns, so a template would split a sentence between speakers.
             shared, *answers = split_shared(*texts)
-            return [{"role": "user", "content": shared}], [
-                [{"role": "assistant", "content": answer}] for answer in answers
-            ]
+            replies = [[{"role": "assistant", "content": answer}] for answer in answers]
+            return Chat([{"role": "user", "content": shared}], replies, plain=True)
         chosen, rejected = map(_transcript, texts)
 
     count = 0
     while count < min(len(chosen), len(rejected)) - 1 and chosen[count] == rejected[count]:
         count += 1
-    shared_turns, replies = chosen[:count], [chosen[count:], rejected[count:]]
+    replies = [chosen[count:], rejected[count:]]
     if any(reply[0]["role"] != "assistant" for reply in replies):
         raise RowError("chosen and rejected differ before the assistant's answer")
-    # Whole transcripts often come with the prompt once more in a column of its own.
-    if prompt and (not shared_turns or shared_turns[0]["role"] == "assistant"):
-        return prompt + shared_turns, replies
-    if prompt and prompt[0]["role"] == "system" and shared_turns[0]["role"] != "system":
-        return [prompt[0], *shared_turns], replies
-    return shared_turns, replies
+    if prompt and prompt[-1] in (chosen[-1], rejected[-1]):
+        prompt = prompt[:-1]
+    return Chat(_whole_prompt(prompt or [], chosen[:count]), replies, plain=plain)
+
+
+def _whole_prompt(column: list[Message], shared: list[Message]) -> list[Message]:
+    """The prompt from its own column and the turns that both answers begin with."""
+    if not (column and shared) or shared[0]["role"] == "assistant" or column[-1]["role"] != "user":
+        return column + shared
+    # Whole transcripts often come with the prompt, or a part of it, once more in a column.
+    if column[-len(shared) :] == shared:
+        return column
+    repeated = column[-1]["content"].strip()
+    asked = [turn["content"].strip() for turn in shared if turn["role"] == "user"]
+    if not any(repeated in text or text in repeated for text in asked):
+        raise RowError("the prompt column and the user turn in chosen and rejected differ")
+    has_own_system = column[0]["role"] == "system" != shared[0]["role"]
+    return [column[0], *shared] if has_own_system else shared
 
 
 def split_shared(chosen: str, rejected: str) -> tuple[str, str, str]:

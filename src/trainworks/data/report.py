@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainworks.config.data import DataConfig, Kind
+from trainworks.data.display import report_lines
 from trainworks.data.encode import Dropped
 from trainworks.data.ledger import Ledger
 from trainworks.data.overlap import duplicates, overlap, save_keys
 from trainworks.data.packing import pieces
 from trainworks.data.shards import ShardWriter
 from trainworks.data.vocabulary import Vocabulary
-from trainworks.files import read_versioned, write_versioned
+from trainworks.files import read_versioned, write_atomic, write_versioned
 
 VERSION = 1
 _IN_A_MESSAGE = 5
@@ -71,6 +72,7 @@ def build(
 
 def save(content: dict[str, Any], out: Path) -> None:
     write_versioned(out / "report.json", VERSION, content)
+    write_atomic(out / "report.txt", "".join(f"{line.plain}\n" for line in report_lines(content)))
 
 
 def summary(content: dict[str, Any]) -> dict[str, float]:

@@ -51,6 +51,7 @@ class Chat:
     replies: list[list[Message]]
     tools: list[Any] | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    plain: bool = False  # the reply continues the prompt's text, with no template
 
 
 class Row(NamedTuple):

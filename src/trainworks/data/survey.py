@@ -6,6 +6,7 @@ from typing import get_args
 
 from trainworks.config.data import FIELDS, Data, Kind, Source, sources_of
 from trainworks.data.forms import Record, interpret
+from trainworks.data.messages import composed
 from trainworks.data.read import read_rows
 from trainworks.data.rows import Chat, Document, Row, RowError
 from trainworks.errors import UserError
@@ -44,7 +45,7 @@ def corpus_text(data: Data, budget: int) -> Iterator[str]:
             records = (_read_as(row, kind, source) for kind in _RICHEST_FIRST)
             for text in _texts(next(filter(None, records), None)):
                 found, left = True, left - len(text)
-                yield text
+                yield composed(text).encode(errors="replace").decode()
             if left <= 0:
                 break
     if not found:

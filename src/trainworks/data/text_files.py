@@ -121,6 +121,11 @@ def text_rows(path: Path, encoding: str | None, separator: str | None) -> Iterat
                 last = len(held) - place <= reach
                 end = following = len(held) if last else cut_point(held, place)
             text = held[place:end]
+            if last:  # editors differ in the blank lines that they leave at the end
+                body = text.rstrip()
+                text = body + "".join(text[len(body) :].partition("\n")[:2])
+            if first and separator:
+                text = text.lstrip("\n")
             try:
                 check_text(text)
             except RowError as error:  # skipping would leave a hole in the middle of a document

@@ -17,12 +17,14 @@ from trainworks.data.rows import Document, Row, TokenIds
 
 BLOCK_CHARACTERS = 2**18
 BLOCKS_IN_PROCESS = 16  # an input this small is done before workers would have started
+_MOST_WORKERS = 64  # each holds a tokenizer, and one process reads and writes for all
 
 _encoder: Encoder
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_WORKERS)
 
 
 class Workers:
