@@ -11,5 +11,6 @@ for _name, _value in {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "WANDB_ERROR_REPORTING": "false",
 }.items():
     os.environ.setdefault(_name, _value)

@@ -24,6 +24,10 @@ class DamagedFile(UserError):
     """A stored file that is cut short or overwritten."""
 
 
+class Interrupted(Exception):
+    """Work stopped early on request. Running it again picks up where it stopped."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,3 +67,34 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def append_line(path: Path, value: Any) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+class Tail:
+    """Follows a JSON Lines file as it grows, and starts over when it is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._inode, self._offset = path, -1, 0
+
+    def read(self) -> list[Any]:
+        """The whole lines that are new. The file may be missing, or cut short by a kill."""
+        try:
+            with self.path.open("rb") as file:
+                stat = os.fstat(file.fileno())
+                if stat.st_ino != self._inode or stat.st_size < self._offset:
+                    self._inode, self._offset = stat.st_ino, 0
+                file.seek(self._offset)
+                text = file.read()
+        except OSError:
+            return []
+        text = text[: text.rfind(b"\n") + 1]
+        self._offset += len(text)
+        values = []
+        for line in text.splitlines():
+            with suppress(ValueError):  # a full disk or a power cut can tear a line
+                values.append(json.loads(line))
+        return values

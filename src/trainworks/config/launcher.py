@@ -1,41 +1,92 @@
 """Where jobs run and what they ask for."""
 
-import dataclasses
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal, get_args
 
 from trainworks.config.section import Section, setting
-from trainworks.errors import ConfigError
+from trainworks.errors import ConfigError, suggestion
 
-_SLURM_ONLY = ("partition", "account", "qos", "minutes", "memory_gb", "ranks_per_node", "setup")
+StageName = Literal["preprocess", "estimate", "pretrain", "sft", "dpo", "grpo", "eval"]
+
+_ALSO_LOCAL = ("gpus_per_node", "cpus_per_rank", "setup")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LauncherConfig(Section):
-    """A job has one task per rank, and on CUDA one GPU per task."""
+class Resources(Section):
+    """What a job asks for. `memory_gb` is per node. Null leaves a setting to the layer below."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    nodes: int | None = setting(None, least=1)
+    gpus_per_node: int | None = setting(None, least=0)
+    gpu_type: str | None = None
+    gpu_syntax: Literal["gpus-per-node", "gres"] | None = None
+    cpus_per_rank: int | None = setting(None, least=1)
+    memory_gb: float | None = setting(None, above=0)
+    minutes: int | None = setting(None, least=1)
+    setup: tuple[str, ...] | None = None
+
+    def check(self) -> None:
+        for name in ("partition", "account", "qos", "constraint", "gpu_type"):
+            value = getattr(self, name)
+            if value is not None and not re.fullmatch(r"[\w.,@:+&|*()\[\]-]+", value):
+                raise ConfigError(name, f"{value!r} is not a name that SLURM accepts.")
+
+    def given(self) -> dict[str, object]:
+        values = {field.name: getattr(self, field.name) for field in fields(Resources)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherConfig(Resources):
+    """Its own resources are every job's defaults. `cpu` and then `stages` are laid over them."""
 
     name: Literal["local", "slurm"] = "local"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_jobs: int | None = setting(None, least=1)
-    cpus_per_rank: int | None = setting(None, least=1)
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    minutes: int | None = setting(None, least=1)
-    memory_gb: float | None = setting(None, above=0)
-    ranks_per_node: int | None = setting(None, least=1)
-    setup: tuple[str, ...] = ()
+    max_stalls: int = setting(3, least=1)
+    cpu: Resources | None = None
+    stages: dict[str, Resources] = field(default_factory=dict)
 
     def check(self) -> None:
-        for field in dataclasses.fields(self):
-            changed = getattr(self, field.name) != field.default
-            if self.name == "local" and field.name in _SLURM_ONLY and changed:
-                raise ConfigError(field.name, "applies to SLURM only. Add launcher=slurm.")
-        for name in ("partition", "account", "qos"):
-            value = getattr(self, name)
-            if value is not None and not re.fullmatch(r"[\w.,@:+-]+", value):
-                raise ConfigError(name, f"{value!r} is not a name that SLURM accepts.")
+        super().check()
+        known = (*get_args(StageName), "driver")
+        for stage in self.stages:
+            if stage not in known:
+                hint = suggestion(stage, known)
+                raise ConfigError(f"stages.{stage}", f"there is no such stage.{hint}")
+        layers = {"": self, "cpu.": self.cpu or Resources()}
+        layers |= {f"stages.{stage}.": layer for stage, layer in self.stages.items()}
+        for prefix, layer in layers.items():
+            for name in layer.given():
+                if self.name == "local" and name not in _ALSO_LOCAL:
+                    raise ConfigError(prefix + name, "applies to SLURM only. Add launcher=slurm.")
 
-    def nodes(self, ranks: int) -> int:
-        return -(-ranks // (self.ranks_per_node or ranks))
+    def resources(self, stage: str, *, computes: bool = True) -> Resources:
+        """A stage's resources. One that `computes` runs a model, on GPUs if there are any."""
+        values, own = self.given(), self.stages.get(stage, Resources()).given()
+        gpus = (values | own).get("gpus_per_node")
+        if not computes or gpus == 0 or (gpus is None and self.device == "cpu"):
+            values |= (self.cpu or Resources()).given()
+            own["gpus_per_node"] = 0
+        return replace(Resources(), **values | own)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job's shape: a task per rank, each with a GPU unless `gpus_per_node` is 0."""
+
+    resources: Resources
+    ranks: int = 1
+    nodes: int = 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
+
+    @property
+    def gpus_per_node(self) -> int:
+        return 0 if self.resources.gpus_per_node == 0 else self.ranks_per_node

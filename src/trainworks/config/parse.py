@@ -1,6 +1,7 @@
 """Build typed settings from plain values, naming the key of whatever doesn't fit."""
 
 import dataclasses
+import difflib
 import types
 import typing
 from typing import Any, Literal, TypeVar
@@ -21,7 +22,7 @@ def parse(section: type[S], values: Any, key: str = "") -> S:
     fields = {field.name: field for field in dataclasses.fields(section)}
     for name in values:
         if name not in fields:
-            hint = suggestion(str(name), fields) or f" The settings here: {', '.join(fields)}."
+            hint = _nearest(section, str(name), key)
             raise ConfigError(_join(key, name), f"there is no such setting.{hint}")
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
@@ -31,6 +32,24 @@ def parse(section: type[S], values: Any, key: str = "") -> S:
         return section(**typed)
     except ConfigError as error:
         raise ConfigError(_join(key, error.key), error.problem) from None
+
+
+def _nearest(section: type[Section], name: str, key: str) -> str:
+    """A hint at the setting that was meant: one of a like name here, or that name further down."""
+    hints = typing.get_type_hints(section)
+    names = [field.name for field in dataclasses.fields(section)]
+    below = [
+        _join(key, group, name)
+        for group in names
+        for option in _options(hints[group])
+        if dataclasses.is_dataclass(option) and name in option.__dataclass_fields__
+    ]
+    if below:
+        return f" Did you mean {' or '.join(below)}?"
+    near = difflib.get_close_matches(name, names + ([] if key else ["recipe"]), n=1)
+    if near:
+        return f" Did you mean {_join(key, near[0])}?"
+    return f" The settings here: {', '.join(names)}."
 
 
 def _join(*parts: object) -> str:

@@ -1,15 +1,16 @@
 """The whole configuration, and the rules that span stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainworks.config.data import Data, DataConfig, TokenizerConfig
-from trainworks.config.launcher import LauncherConfig
+from trainworks.config.launcher import LauncherConfig, Request, StageName
 from trainworks.config.model import ModelConfig
 from trainworks.config.section import Section, setting
 from trainworks.config.training import (
     DpoConfig,
     GrpoConfig,
+    ParallelConfig,
     PretrainConfig,
     SftConfig,
     TrainConfig,
@@ -18,7 +19,6 @@ from trainworks.config.training import (
 from trainworks.errors import ConfigError
 
 TRAINING = ("pretrain", "sft", "dpo", "grpo")
-StageName = Literal["preprocess", "estimate", "pretrain", "sft", "dpo", "grpo", "eval"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,8 @@ class EvalConfig(DataConfig):
     def check(self) -> None:
         super().check()
         check_room(self.max_new_tokens, self.max_length)
+        if self.fim != type(self.fim)():
+            raise ConfigError("fim", "applies to pretraining text only.")
         if self.validation != type(self.validation)():
             raise ConfigError("validation", "eval scores all of its data and holds none out.")
 
@@ -52,6 +54,8 @@ class TrackingConfig(Section):
 
     uri: str | None = None
     experiment: str = "trainworks"
+    tensorboard: bool = False
+    wandb: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +123,24 @@ class Config(Section):
             raise ConfigError(
                 f"{name}.data", f"is required. Give a file, or take {name} out of the pipeline."
             )
-        ranks = stage.parallel.ranks
-        if ranks % self.launcher.nodes(ranks):
+        self.request(name)
+
+    def parallel(self, name: str) -> ParallelConfig:
+        """A training stage's mesh. Unless it is set, `dp` takes the ranks that the nodes hold."""
+        mesh, resources = getattr(self, name).parallel, self.launcher.resources(name)
+        slots = (resources.nodes or 1) * (resources.gpus_per_node or 1)
+        return replace(mesh, dp=mesh.dp or max(1, slots // mesh.ranks))
+
+    def request(self, name: str) -> Request:
+        """The job of a training stage."""
+        ranks, resources = self.parallel(name).ranks, self.launcher.resources(name)
+        per_node = resources.gpus_per_node or ranks
+        nodes = resources.nodes or (-(-ranks // per_node) if self.launcher.name == "slurm" else 1)
+        if ranks % nodes or ranks > nodes * per_node:
+            gpus = f" of {per_node} GPUs" if resources.gpus_per_node else ""
             raise ConfigError(
                 f"{name}.parallel",
-                f"{ranks} ranks don't spread evenly over nodes of {self.launcher.ranks_per_node} "
-                "(launcher.ranks_per_node).",
+                f"{ranks} ranks don't spread evenly over {nodes} node(s){gpus}. "
+                "Change it, launcher.nodes or launcher.gpus_per_node.",
             )
+        return Request(resources, ranks, nodes)

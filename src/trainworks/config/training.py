@@ -52,7 +52,7 @@ class LoraConfig(Section):
 class ParallelConfig(Section):
     """Ranks along each axis of the mesh."""
 
-    dp: int = setting(1, least=1)
+    dp: int | None = setting(None, least=1)
     tp: int = setting(1, least=1)
     ep: int = setting(1, least=1)
     pp: int = setting(1, least=1)
@@ -70,7 +70,7 @@ class ParallelConfig(Section):
 
     @property
     def ranks(self) -> int:
-        return self.dp
+        return (self.dp or 1) * self.tp * self.pp * self.cp
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """Perplexity, exact match and preference scores of one model on prepared shards."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ Scores = dict[str, float]
 
 
 class Scorer:
-    """Each method takes a shard of its kind. `answers` collects what the model wrote."""
+    """Scores one model. `answers` collects what the model wrote."""
 
     def __init__(
         self, model: Path, tokenizer: Path, config: EvalConfig, plan: Plan, world: World, seed: int
@@ -36,30 +37,29 @@ class Scorer:
         self.stop_ids, self.decode = read_tokens(tokenizer).stop_ids, load_decoder(tokenizer)
         self.answers: list[dict[str, Any]] = []
 
-    def score(self, shard: Shard) -> Scores:
-        methods: dict[str, Callable[[Shard], Scores]] = {
-            "preference": self.preferences,
-            "prompts": self.accuracy,
-        }
-        return methods.get(shard.kind, self.perplexity)(shard)
+    def score(self, shard: Shard, limit: int | None = None) -> Scores:
+        """The scores that suit the shard's kind, on its first `limit` rows."""
+        methods = {"preference": self.preferences, "prompts": self.accuracy}
+        rows = (shard[row] for row in range(len(shard))[:limit])
+        return methods.get(shard.kind, self.perplexity)(rows)
 
-    def perplexity(self, shard: Shard) -> Scores:
+    def perplexity(self, examples: Iterator[Example]) -> Scores:
         total, count = 0.0, 0
-        for _, logprobs in self._logprobs(shard):
+        for _, logprobs in self._logprobs(examples):
             total, count = total + logprobs.sum(dtype=np.float64), count + len(logprobs)
         return {"perplexity": math.exp(-total / count)}
 
-    def preferences(self, shard: Shard) -> Scores:
+    def preferences(self, examples: Iterator[Example]) -> Scores:
         """How often, and by how many nats, the chosen answer is likelier than the rejected one."""
-        margins = np.array([preference(*scored) for scored in self._logprobs(shard)])
+        margins = np.array([preference(*scored) for scored in self._logprobs(examples)])
         return {
             "preference_accuracy": float((margins > 0).mean()),
             "preference_margin": float(margins.mean()),
         }
 
-    def accuracy(self, shard: Shard) -> Scores:
+    def accuracy(self, examples: Iterator[Example]) -> Scores:
         """Exact match of the greedy answer, and of answers sampled at temperature 1 if asked."""
-        rows = [row for row in _rows(shard) if row.columns.get("answer") is not None]
+        rows = [row for row in examples if row.columns.get("answer") is not None]
         if not rows:
             return {}
         greedy = self._complete(rows, group=1, temperature=0)
@@ -89,14 +89,9 @@ class Scorer:
         groups = sampler.complete(self.replica.model, prompts, seeds)
         return [[self.decode(tokens) for tokens in completions] for completions in groups]
 
-    def _logprobs(self, shard: Shard) -> Iterator[tuple[Example, NDArray[np.float32]]]:
-        for start in range(0, len(shard), 256):
-            examples = [shard[row] for row in range(start, min(start + 256, len(shard)))]
-            yield from zip(examples, self.replica.score(examples), strict=True)
-
-
-def _rows(shard: Shard) -> Iterator[Example]:
-    return (shard[row] for row in range(len(shard)))
+    def _logprobs(self, examples: Iterator[Example]) -> Iterator[tuple[Example, NDArray[Any]]]:
+        while chunk := list(islice(examples, 256)):
+            yield from zip(chunk, self.replica.score(chunk), strict=True)
 
 
 def _matches(rows: Sequence[Example], groups: list[list[str]]) -> list[list[bool]]:

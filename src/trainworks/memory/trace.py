@@ -36,7 +36,7 @@ class Workload:
 
     @property
     def rows_per_rank(self) -> int:
-        return -(-self.config.batch_size // self.config.parallel.dp)
+        return -(-self.config.batch_size // (self.config.parallel.dp or 1))
 
 
 def peak_bytes(workload: Workload, plan: Plan) -> dict[str, int]:

@@ -4,6 +4,7 @@ import json
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -29,7 +30,7 @@ def initialize(model: Decoder, seed: int) -> None:
 def load_weights(model: Decoder, folder: Path) -> None:
     """Read this rank's part of every parameter."""
     with ExitStack() as stack:
-        stored = {}
+        stored: dict[str, Any] = {}
         for path in weight_files(folder):
             try:
                 file = stack.enter_context(safe_open(path, "pt"))

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from trainworks.config.plan import Device
 from trainworks.errors import UserError
@@ -64,7 +65,7 @@ def join(device: Device) -> Iterator[World]:
     file = os.environ.get("TRAINWORKS_RENDEZVOUS")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-        store=dist.FileStore(file, size) if file else None,
+        store=FileStore(file, size) if file else None,
         rank=rank,
         world_size=size,
         timeout=timedelta(hours=1),  # ranks wait for each other's rollouts and file writes

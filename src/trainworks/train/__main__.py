@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
-from trainworks.errors import UserError
+from trainworks.errors import Interrupted, UserError
 from trainworks.parallel.world import join
-from trainworks.train.interrupt import Interrupted, stop_requests
+from trainworks.train.interrupt import stop_requests
 from trainworks.train.loop import Trainer
 from trainworks.train.run import Run
 

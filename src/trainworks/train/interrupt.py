@@ -7,10 +7,6 @@ from contextlib import contextmanager
 SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
 
 
-class Interrupted(Exception):
-    """Training stopped early on request, with its last step saved."""
-
-
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
     """Yields a test for whether a stop signal has come.
@@ -19,9 +15,10 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     step that they save.
     """
     received: list[int] = []
-    before = [signal.signal(s, lambda number, _: received.append(number)) for s in SIGNALS]
+    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = [signal.signal(s, lambda number, _: received.append(number)) for s in heeded]
     try:
         yield lambda: bool(received)
     finally:
-        for number, handler in zip(SIGNALS, before, strict=True):
+        for number, handler in zip(heeded, before, strict=True):
             signal.signal(number, handler)

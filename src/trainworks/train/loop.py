@@ -12,7 +12,8 @@ import torch
 from trainworks.data.example import Example
 from trainworks.data.order import Order
 from trainworks.data.shards import Shard
-from trainworks.errors import UserError
+from trainworks.errors import Interrupted, UserError
+from trainworks.files import append_line
 from trainworks.model.attention import attention_backend
 from trainworks.model.export import export
 from trainworks.model.families import read_spec
@@ -21,8 +22,7 @@ from trainworks.objectives.objective import Setting
 from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
 from trainworks.train.checkpoint import Checkpoints
-from trainworks.train.interrupt import Interrupted
-from trainworks.train.metrics import Metrics, append, read_metrics, rewind, summarize
+from trainworks.train.metrics import Metrics, read_metrics, rewind, summarize
 from trainworks.train.optimizer import build_optimizer, lr_factor, set_lr
 from trainworks.train.run import OBJECTIVES, Run
 from trainworks.train.step import accumulate, update
@@ -66,7 +66,7 @@ class Trainer:
             if last or step % config.validate_every == 0:
                 metrics |= self.validate()
             if self.world.leads:
-                append(path, metrics)
+                append_line(path, metrics)
                 if concern := self.objective.concern(metrics):
                     log.warning("Step %d: %s", step, concern)
             stop = not last and self.world.any(stop_requested())
@@ -98,6 +98,7 @@ class Trainer:
         return {"step": step, "steps": self.steps, **metrics, "grad_norm": grad_norm, "lr": lr} | {
             "tokens": int(metrics["tokens"]),
             "seconds": time.perf_counter() - started,
+            "time": time.time(),
         }
 
     @torch.no_grad()

@@ -1,0 +1,3 @@
+name: slurm
+cpus_per_rank: 4
+minutes: 240

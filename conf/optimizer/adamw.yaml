@@ -1,0 +1,3 @@
+name: adamw
+betas: [0.9, 0.95]
+eps: 1.0e-8

@@ -1,0 +1,10 @@
+# Later entries win. What no file sets keeps the default in trainworks.config.
+defaults:
+  - _self_
+  - launcher: local
+  - optimizer@pretrain.optimizer: adamw
+  - optimizer@sft.optimizer: adamw
+  - optimizer@dpo.optimizer: adamw
+  - optimizer@grpo.optimizer: adamw
+  - recipe: demo
+  - model: null

@@ -1,0 +1,130 @@
+"""dvc.yaml, derived from the stage declarations, and what each of its stages runs."""
+
+import glob
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainworks.config.compose import load_params, to_yaml
+from trainworks.config.root import Config
+from trainworks.config.section import plain
+from trainworks.data import demo, sources
+from trainworks.errors import UserError
+from trainworks.files import write_atomic
+from trainworks.flows.run import Run
+from trainworks.stages.graph import pipeline_stages
+from trainworks.stages.stage import Stage
+from trainworks.store.artifacts import make_key
+from trainworks.store.workspace import OUTPUTS, SCORES, adopt_outputs, link_output, workspace_store
+
+PARAMS, DVC_YAML = Path("params.yaml"), Path("dvc.yaml")
+COMMAND = "trainworks stage"
+
+
+def dvc_stages(config: Config) -> dict[str, Any]:
+    return {stage.name: _entry(stage, config) for stage in pipeline_stages(config)}
+
+
+def write_params(config: Config) -> None:
+    header = "# The current experiment. Edit it, or use `dvc exp run -S key=value`.\n"
+    write_atomic(PARAMS, header + to_yaml(plain(config)))
+
+
+def write_dvc_yaml(config: Config) -> None:
+    """Replace Trainworks' stages, and keep whatever else the user has in the file."""
+    document = _read_dvc_yaml()
+    theirs = {name: s for name, s in document.get("stages", {}).items() if not _is_ours(s)}
+    stages = dvc_stages(config)
+    if clash := theirs.keys() & stages.keys():
+        raise UserError(f"{DVC_YAML} has a stage of its own named {min(clash)}. Rename it.")
+    header = "# `trainworks init` derives the `trainworks stage` entries from params.yaml.\n"
+    text = yaml.safe_dump(
+        document | {"stages": stages | theirs}, sort_keys=False, allow_unicode=True
+    )
+    write_atomic(DVC_YAML, header + text)
+
+
+def plan_stage(name: str) -> Run:
+    """A run of one stage of params.yaml, and of those before it, which DVC has already made."""
+    config, store = load_params(PARAMS), workspace_store()
+    written = {n: s for n, s in _read_dvc_yaml().get("stages", {}).items() if _is_ours(s)}
+    wanted = dvc_stages(config)
+    if (
+        name not in wanted
+        or written.keys() != wanted.keys()
+        or _misses(written[name], wanted[name])
+    ):
+        raise UserError(
+            f"{PARAMS} now calls for other stages or inputs than {DVC_YAML} lists. "
+            "Run `trainworks init` to bring it up to date."
+        )
+    adopt_outputs(store)
+    run = Run.plan(store, config, ["dvc repro"], last=name)
+    run.record.group = f"dvc-{make_key(run.record.config)}"
+    return run
+
+
+def finish_stage(name: str, run: Run) -> None:
+    # DVC reads the parameters when a stage ends, and would lock new values to this old result.
+    if plain(load_params(PARAMS)) != run.record.config:
+        raise UserError(f"{PARAMS} changed while {name} ran. Run `dvc repro` again.")
+    link_output(run.artifacts[name])
+
+
+def _entry(stage: Stage, config: Config) -> dict[str, Any]:
+    inputs = [f"{OUTPUTS}/{name}" for name in stage.upstream(config)]
+    shape = ["pipeline", *([f"{stage.name}.init"] if stage.name in config.training else [])]
+    entry: dict[str, Any] = {
+        "cmd": f"{COMMAND} {stage.name}",
+        "deps": list(dict.fromkeys([*inputs, *_files(stage, config)])),
+        "params": [*shape, *stage.keys(config)],
+        "outs": [f"{OUTPUTS}/{stage.name}"],
+    }
+    if stage.name == "eval":
+        entry["metrics"] = [{str(SCORES): {"cache": False}}]
+    return {key: value for key, value in entry.items() if value}
+
+
+def _files(stage: Stage, config: Config) -> list[str]:
+    """A plain path stands as a reference to its parameter, so that `-S sft.data=...` works."""
+    reads, found = stage.reads(config), []
+    for key, data in reads.data.items():
+        for path in sources.paths(data):
+            if path.startswith(demo.PREFIX):
+                continue
+            if isinstance(data, str) and Path(path).exists():
+                found.append(f"${{{key}}}")
+            else:
+                found += _watched(path)
+    return found + [name for name in reads.models if Path(name).is_dir()]
+
+
+def _watched(path: str) -> list[str]:
+    """For a glob, its folder, so that DVC sees new files; unless that holds the workspace too."""
+    fixed = Path(*takewhile(lambda part: not glob.has_magic(part), Path(path).expanduser().parts))
+    if fixed.exists() and not Path.cwd().is_relative_to(fixed.resolve()):
+        return [str(fixed)]
+    return [str(file) for file in sources.local_files(path)]
+
+
+def _misses(written: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    return any(
+        item not in written.get(k, []) for k in ("deps", "params") for item in wanted.get(k, [])
+    )
+
+
+def _is_ours(stage: Any) -> bool:
+    return isinstance(stage, dict) and COMMAND in str(stage.get("cmd"))
+
+
+def _read_dvc_yaml() -> dict[str, Any]:
+    try:
+        return (
+            (yaml.safe_load(DVC_YAML.read_text(encoding="utf-8")) or {})
+            if DVC_YAML.exists()
+            else {}
+        )
+    except yaml.YAMLError as error:
+        raise UserError(f"{DVC_YAML} is not valid YAML: {error}") from None

@@ -1,0 +1,133 @@
+"""`ensure`: the one way that any entry point gets a stage's artifact. It is safe to call twice."""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trainworks.errors import Interrupted, UserError
+from trainworks.flows.run import Run
+from trainworks.flows.supervise import POLL_SECONDS, Supervisor, stop_unless_shared
+from trainworks.stages.job import Job
+from trainworks.stages.stage import Stage
+from trainworks.store.artifacts import Artifact, make_key
+from trainworks.store.provenance import source_digest
+from trainworks.store.runs import try_lock
+
+log = logging.getLogger(__name__)
+
+
+def identify(stage: Stage, run: Run) -> dict[str, Any]:
+    """All that decides a stage's result. Its upstream artifacts must be in `run.artifacts`."""
+    config = run.config
+    return {
+        "stage": stage.name,
+        "version": stage.version,
+        "settings": stage.settings(config),
+        "inputs": {
+            name: run.artifacts[source.stage].digest(source.part)
+            for name, source in stage.inputs(config).items()
+            if source.keyed
+        },
+        "reads": run.outside.fingerprint(stage.reads(config)),
+        "facts": stage.facts(config),
+    }
+
+
+def reuse(stage: Stage, run: Run) -> bool:
+    """Take the stage's artifact from the store, if one is there that this run may use."""
+    key = make_key(identify(stage, run))
+    found = _usable(stage, key, run)
+    if found is None:
+        return False
+    run.artifacts[stage.name] = found
+    if run.record.stages[stage.name].making == found.id and run.record.stages[stage.name].started:
+        run.note(
+            stage.name, state="done", detail=""
+        )  # made by this run, before its driver restarted
+        return True
+    changed = found.manifest["source"] != source_digest()
+    detail = "made by other source code; see store.rerun_on_source_change" if changed else ""
+    run.note(stage.name, state="reused", key=key, making=found.id, detail=detail)
+    return True
+
+
+def ensure(stage: Stage, run: Run) -> Artifact:
+    """Reuse the artifact, wait for whoever is making it, or make it. The record says which."""
+    try:
+        if stage.name not in run.artifacts and not reuse(stage, run):
+            _make(stage, run)
+    except Interrupted as stop:
+        run.note(stage.name, state="cancelled", detail=str(stop))
+        raise
+    except Exception as error:
+        known = isinstance(error, UserError | OSError)
+        run.note(stage.name, state="failed", detail=str(error) if known else repr(error))
+        raise
+    return run.artifacts[stage.name]
+
+
+def _usable(stage: Stage, key: str, run: Run) -> Artifact | None:
+    found = run.store.find(stage.name, key)
+    if found is None or found.manifest["invocation"] == run.record.invocation:
+        return found
+    outdated = found.manifest["source"] != source_digest()
+    if stage.name in run.record.force or (outdated and run.config.store.rerun_on_source_change):
+        return None
+    return found
+
+
+def _make(stage: Stage, run: Run) -> None:
+    identity = identify(stage, run)
+    key = make_key(identity)
+    run.note(stage.name, key=key)
+    with _turn(stage, run.store.folder("work", stage.name, key), run):
+        while not reuse(stage, run):
+            Supervisor(stage, run, _job(stage, identity, run)).see_through()
+
+
+@contextmanager
+def _turn(stage: Stage, work: Path, run: Run) -> Iterator[None]:
+    """One run at a time supervises a key. The rest show their interest, and wait."""
+    (work / "wanted").mkdir(exist_ok=True)
+    turn = FileLock(work / "driver.lock")
+    with FileLock(work / "wanted" / f"{run.record.id}.lock"):
+        while not try_lock(turn):
+            if run.cancelled:
+                stop_unless_shared(run, work)
+                raise Interrupted("")
+            run.note(stage.name, detail="another run is making it")
+            time.sleep(POLL_SECONDS)
+        try:
+            yield
+        finally:
+            turn.release()
+
+
+def _job(stage: Stage, identity: dict[str, Any], run: Run) -> Job:
+    key, record = make_key(identity), run.record
+    old = run.store.find(stage.name, key)
+    inputs = {}
+    for name, source in stage.inputs(run.config).items():
+        made = run.artifacts[source.stage]
+        inputs[name] = {"stage": source.stage, "key": made.key, "id": made.id, "part": source.part}
+    return Job(
+        stage=stage.name,
+        key=key,
+        identity=identity,
+        making=uuid.uuid4().hex,
+        replaces=old.id if old else None,
+        invocation=record.invocation,
+        config=run.config,
+        inputs=inputs,
+        models=record.models,
+        home=str(run.store.home),
+        folder=record.folder,
+        code=record.code,
+        commit=record.commit,
+    )

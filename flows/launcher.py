@@ -1,0 +1,90 @@
+"""What `ensure` needs of a place where jobs run."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from filelock import FileLock
+
+from trainworks.config.launcher import LauncherConfig, Request
+from trainworks.errors import UserError
+from trainworks.stages.job import Job
+from trainworks.store.artifacts import Store
+from trainworks.store.runs import try_lock
+
+
+class Status(NamedTuple):
+    job: str
+    state: Literal["queued", "running"]
+    reason: str = ""
+
+
+class Launcher:
+    """Jobs are looked up by their work folder, so a driver that dies loses track of none."""
+
+    default_max_jobs: int | None = None
+    file_lag = 0.0  # how many seconds late a job's files may show on the driver's machine
+
+    def __init__(self, config: LauncherConfig, store: Store) -> None:
+        self.config, self.store = config, store
+
+    def has_gpus(self) -> bool:
+        raise NotImplementedError
+
+    def check(self, name: str, request: Request) -> None:
+        """Raise `UserError` if such a job could never start."""
+        raise NotImplementedError
+
+    def submit(self, job: Job, request: Request, attempt: Path, slot: int) -> str:
+        """Start a job that keeps its logs in `attempt`. Returns its id."""
+        raise NotImplementedError
+
+    def status(self, work: Path, *, fresh: bool = False) -> Status | None:
+        """The live job of a work folder, if any. Unless `fresh`, it may be a few seconds old."""
+        raise NotImplementedError
+
+    def cancel(self, work: Path) -> None:
+        """Ask the job to save and stop. It must not come back."""
+        raise NotImplementedError
+
+    def ending(self, job_id: str) -> str | None:
+        """Why the scheduler ended a job, if it knows."""
+        return None
+
+    @contextmanager
+    def slot(self, wait: Callable[[], None]) -> Iterator[int]:
+        """One of `max_jobs` places, which all runs in this home share."""
+        count = self.config.max_jobs or self.default_max_jobs
+        if count is None:
+            yield 0
+            return
+        folder = self.store.folder("slots")
+        locks = [FileLock(folder / f"{self.config.name}-{slot}.lock") for slot in range(count)]
+        while (slot := next((n for n, lock in enumerate(locks) if try_lock(lock)), None)) is None:
+            wait()
+        try:
+            yield slot
+        finally:
+            locks[slot].release()
+
+
+# Without -P, a module in the user's folder could stand in for one that the job imports.
+PYTHON = f"{shlex.quote(sys.executable)} -P"
+
+
+def shell_setup(code: str, request: Request, variables: dict[str, object]) -> list[str]:
+    """The lines before a job's Python: ours, the user's, and then the frozen code's path."""
+    return [
+        *(f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()),
+        *(request.resources.setup or ()),
+        f'export PYTHONPATH={shlex.quote(code)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+    ]
+
+
+def submitit_folder(folder: Path) -> Path:
+    if "%" in str(folder):
+        raise UserError(f"submitit can't use {folder}. Choose a $TRAINWORKS_HOME without a %.")
+    return folder

@@ -1,0 +1,89 @@
+"""Jobs as processes on this machine."""
+
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainworks.config.launcher import Request
+from trainworks.errors import UserError
+from trainworks.flows.launcher import PYTHON, Launcher, Status, shell_setup, submitit_folder
+from trainworks.flows.worker import run_rank
+from trainworks.memory import host
+from trainworks.stages.job import Job
+
+_NO_TIME_LIMIT = 60 * 24 * 3650  # submitit's local jobs always have one, in minutes
+
+
+class LocalLauncher(Launcher):
+    default_max_jobs = 1
+
+    def has_gpus(self) -> bool:
+        return bool(host.gpus())
+
+    def check(self, name: str, request: Request) -> None:
+        if request.gpus_per_node > len(host.gpus()):
+            raise UserError(
+                f"{name} needs {request.gpus_per_node} GPU(s), and this machine shows "
+                f"{len(host.gpus())}. Use fewer ranks, launcher=slurm or launcher.gpus_per_node=0."
+            )
+
+    def submit(self, job: Job, request: Request, attempt: Path, slot: int) -> str:
+        import submitit
+
+        gpus, count = list(host.gpus()), request.gpus_per_node
+        # Thread counts change the order of sums, so they follow from the config and not the load.
+        share = host.cores() // ((self.config.max_jobs or 1) * request.ranks)
+        variables: dict[str, object] = {
+            "OMP_NUM_THREADS": request.resources.cpus_per_rank or max(1, share),
+            "CUDA_VISIBLE_DEVICES": ",".join(
+                gpus[(slot * count + index) % len(gpus)] for index in range(count)
+            ),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        setup = [
+            f"exec >>{shlex.quote(str(attempt / 'launcher.out'))} 2>&1 </dev/null",
+            "trap '' INT",  # Ctrl-C is the driver's to handle: another run may share this job
+            "trap : EXIT",  # keeps the shell alive, whose process id submitit takes as the job's
+            *shell_setup(job.code, request, variables),
+        ]
+        executor = submitit.LocalExecutor(submitit_folder(attempt), python=PYTHON)
+        executor.update_parameters(
+            tasks_per_node=request.ranks,
+            timeout_min=_NO_TIME_LIMIT,
+            stderr_to_stdout=True,
+            setup=setup,
+        )
+        return executor.submit(run_rank, str(job.work), str(attempt)).job_id
+
+    def status(self, work: Path, *, fresh: bool = False) -> Status | None:
+        processes = _processes(work)
+        return Status(str(min(processes)), "running") if processes else None
+
+    def cancel(self, work: Path) -> None:
+        for process, command in _processes(work).values():
+            if "submitit.core._submit" in command:
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+
+
+def _processes(work: Path) -> dict[int, tuple[psutil.Process, list[str]]]:
+    """submitit's shell, controller and tasks for a work folder: each names it in its command."""
+    found, folder = {}, str(work / "attempts")
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            command = process.cmdline()
+            if "submitit.local._local" in command or "submitit.core._submit" in command:
+                mine = command[-1].startswith(folder)
+            else:
+                quoted = shlex.quote(folder).strip("'")
+                mine = (
+                    len(command) == 3
+                    and "submitit.local._local" in command[2]
+                    and quoted in command[2]
+                )
+            if mine:
+                found[process.pid] = (process, command)
+    return found

@@ -1,0 +1,63 @@
+"""How each rank of a job ended, and which of their errors the user should see."""
+
+import re
+import time
+import traceback
+from pathlib import Path
+from typing import Any, Literal
+
+from trainworks.errors import Interrupted, UserError
+from trainworks.files import read_versioned, write_versioned
+
+OUTCOME_VERSION = 1
+
+Outcome = Literal["started", "finished", "interrupted", "refused", "crashed"]
+
+# What a rank says when it is another rank that failed.
+_ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|DistBackendError|DistNetworkError|NCCL")
+
+
+class JobFailed(UserError):
+    """A job ended without its artifact."""
+
+
+def note(attempt: Path, rank: int, outcome: Outcome, error: BaseException | None = None) -> None:
+    message = str(error or "")
+    if outcome == "crashed" and error is not None:
+        message = "".join(traceback.format_exception_only(error)).strip()
+    content = {"rank": rank, "outcome": outcome, "message": message, "time": time.time()}
+    write_versioned(attempt / f"rank-{rank}.json", OUTCOME_VERSION, content)
+
+
+def outcomes(attempt: Path) -> list[dict[str, Any]]:
+    notes = (read_versioned(path, OUTCOME_VERSION) for path in attempt.glob("rank-*.json"))
+    return sorted(notes, key=lambda entry: entry["time"])
+
+
+def explain(attempt: Path, ending: str | None) -> Exception:
+    """The cause of a job's failure: the first error that isn't an echo of another rank's."""
+    notes, logs = outcomes(attempt), f"Its logs are in {attempt}."
+    for entry in notes:
+        if entry["outcome"] == "refused":
+            return UserError(entry["message"])
+        if entry["outcome"] == "crashed" and not _ECHO.search(entry["message"]):
+            return JobFailed(f"Rank {entry['rank']} failed: {entry['message']}\n{logs}")
+    if ending == "CANCELLED":
+        return Interrupted("The job was cancelled. Run it again to resume.")
+    silent = [str(entry["rank"]) for entry in notes if entry["outcome"] == "started"]
+    if silent:
+        cause = f"SLURM says {ending}" if ending not in (None, "FAILED") else "out of memory?"
+        return JobFailed(
+            f"Rank {' or '.join(silent)} was killed ({cause}). Run it again to resume. {logs}"
+        )
+    for entry in notes:
+        if entry["outcome"] == "interrupted":
+            return Interrupted(f"{entry['message']} Run it again to resume.")
+        if entry["outcome"] == "crashed":
+            return JobFailed(f"Rank {entry['rank']} lost the others: {entry['message']}\n{logs}")
+    lines = [line for path in sorted(attempt.glob("*.out")) for line in _lines(path)]
+    return JobFailed("\n".join(["The job ended before it could start.", *lines[-4:], logs]))
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(errors="replace").splitlines()

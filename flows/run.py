@@ -1,0 +1,136 @@
+"""One run of the pipeline: its checks before anything queues, and what its stages share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trainworks.config.launcher import LauncherConfig
+from trainworks.config.parse import parse
+from trainworks.config.root import Config
+from trainworks.config.section import plain
+from trainworks.data.sources import local_files
+from trainworks.errors import UserError, suggestion
+from trainworks.flows.launcher import Launcher
+from trainworks.flows.local import LocalLauncher
+from trainworks.flows.slurm import SlurmLauncher
+from trainworks.model.families import read_spec
+from trainworks.stages.graph import pipeline_stages
+from trainworks.stages.outside import Outside
+from trainworks.store import hub
+from trainworks.store.artifacts import Artifact, Store
+from trainworks.store.loggers import check_loggers
+from trainworks.store.provenance import git_commit, snapshot
+from trainworks.store.runs import ENDED, RunRecord, StageRecord, run_folder
+
+LAUNCHERS: dict[str, type[Launcher]] = {"local": LocalLauncher, "slurm": SlurmLauncher}
+
+
+class Run:
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self.store, self.record = store, record
+        launcher = record.config["launcher"] | {"device": record.device}
+        self.config = parse(Config, record.config | {"launcher": launcher})
+        self.launcher = LAUNCHERS[self.config.launcher.name](self.config.launcher, store)
+        self.outside = Outside(store, record.models)
+        self.stages = [s for s in pipeline_stages(self.config) if s.name in record.stages]
+        self.artifacts: dict[str, Artifact] = {}
+        self.folder = run_folder(store, record.id)
+
+    @classmethod
+    def plan(
+        cls,
+        store: Store,
+        config: Config,
+        overrides: Sequence[str] = (),
+        *,
+        force: Sequence[str] = (),
+        invocation: str | None = None,
+        last: str | None = None,
+    ) -> "Run":
+        """Check all that can be checked from here, and freeze the config and code."""
+        stages = pipeline_stages(config, last)
+        names = [stage.name for stage in stages]
+        for name in force:
+            if name not in names:
+                raise UserError(
+                    f"--force {name}: not a stage of this run.{suggestion(name, names)}"
+                )
+        check_loggers(config.tracking)
+        run_id = RunRecord.new_id()
+        record = RunRecord(
+            id=run_id,
+            invocation=invocation or run_id,
+            folder=str(Path.cwd()),
+            overrides=list(overrides),
+            config=plain(config),
+            device=_device(config.launcher, store),
+            models=resolve_inputs(config, store).models,
+            code=str(snapshot(store.folder("code"))),
+            commit=git_commit(),
+            force=list(force),
+            stages={name: StageRecord() for name in names},
+        )
+        return cls(store, record)
+
+    def check_requests(self) -> None:
+        """Refuse now what the launcher would refuse only after earlier stages had run."""
+        requests = {stage.request(self.config): stage.name for stage in reversed(self.stages)}
+        for request, name in requests.items():
+            self.launcher.check(name, request)
+
+    def note(self, stage: str, **changes: Any) -> None:
+        """Update the record, and its file unless the run is only a plan."""
+        if self.record.update(stage, **changes) and self.folder.exists():
+            with suppress(OSError):  # on a full disk, the job's own error says more
+                self.record.save(self.store)
+
+    @property
+    def cancelled(self) -> bool:
+        return (self.folder / "cancel").exists()
+
+    def request_cancel(self) -> None:
+        (self.store.folder("runs", self.record.id) / "cancel").touch()
+
+    @contextmanager
+    def driven(self) -> Iterator[None]:
+        """Holds the lock that shows this run to be alive, and leaves no stage open at the end."""
+        self.store.folder("runs", self.record.id)
+        with FileLock(self.folder / "driver.lock"):
+            self.record.save(self.store)
+            try:
+                yield
+            finally:
+                self.close()
+
+    def close(self) -> None:
+        failed = any(stage.state == "failed" for stage in self.record.stages.values())
+        for name, stage in self.record.stages.items():
+            if stage.state not in ENDED:
+                self.note(name, state="skipped" if failed else "cancelled", detail="")
+
+
+def resolve_inputs(config: Config, store: Store) -> Outside:
+    """Find every file and model that the pipeline reads, or say which is missing."""
+    reads = [stage.reads(config) for stage in pipeline_stages(config)]
+    outside = Outside(store, {})
+    for key, data in (item for read in reads for item in read.data.items()):
+        try:
+            local_files(outside.data(data))
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+    if config.model.pretrained:
+        read_spec(hub.resolve(config.model.pretrained))  # refuse before downloading the weights
+    for name in {name for read in reads for name in read.models}:
+        outside.models[name] = str(hub.resolve(name, weights=name == config.model.pretrained))
+    return outside
+
+
+def _device(launcher: LauncherConfig, store: Store) -> str:
+    """Settle `auto` where there are no GPUs, so that jobs ask for none."""
+    layers = [launcher, *launcher.stages.values()]
+    if launcher.device != "auto" or any(layer.gpus_per_node for layer in layers):
+        return launcher.device
+    return "auto" if LAUNCHERS[launcher.name](launcher, store).has_gpus() else "cpu"

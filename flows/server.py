@@ -1,0 +1,91 @@
+"""A Prefect API for a flow to report to: the user's own, or a private one while it runs."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainworks.errors import UserError
+from trainworks.store.artifacts import Store
+
+START_SECONDS = 300
+
+# Prefect's own temporary server outlives a driver that is killed. This one ends with its stdin.
+_SERVER = """
+import os, sys, threading, uvicorn
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+from prefect.server.api.server import create_app
+app = create_app(ephemeral=sys.argv[2] == "private", final=True)
+uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")
+"""
+
+
+def configure_prefect(store: Store, home: Path | None = None) -> None:
+    """Keep Prefect's state in our home and its chatter off the screen. Call before import."""
+    profiles = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser() / "profiles.toml"
+    if profiles.exists():
+        os.environ.setdefault("PREFECT_PROFILES_PATH", str(profiles))
+    os.environ.setdefault("PREFECT_HOME", str(home or store.folder("prefect")))
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+
+
+@contextmanager
+def private_server(port: int | None = None) -> Iterator[str]:
+    """Yields the API's address, on loopback. Given a `port`, it has the UI and the schedulers."""
+    home = Path(os.environ["PREFECT_HOME"])
+    home.mkdir(parents=True, exist_ok=True)
+    mode, port = "full" if port else "private", _free_port(port or 0)
+    url = f"http://127.0.0.1:{port}/api"
+    settings = {"PREFECT_SERVER_UI_ENABLED": str(mode == "full"), "PREFECT_SERVER_UI_API_URL": url}
+    with (home / "server.log").open("a") as log:
+        # Two servers that start together would both migrate the database.
+        with FileLock(home / "start.lock"):
+            server = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVER, str(port), mode],
+                env=os.environ | settings,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C must leave it up while the flow winds down
+            )
+            _await_health(server, url, home / "server.log")
+        try:
+            yield url
+        finally:
+            server.communicate()
+
+
+def is_healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def _await_health(server: subprocess.Popen[bytes], url: str, log: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not is_healthy(url):
+        if server.poll() is not None or time.monotonic() > deadline:
+            server.kill()
+            raise UserError(f"The Prefect server did not start. See {log}.")
+        time.sleep(0.1)
+
+
+def _free_port(wanted: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError:
+            raise UserError(f"Port {wanted} is in use. Choose another with --port.") from None
+        return probe.getsockname()[1]

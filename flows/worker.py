@@ -1,0 +1,163 @@
+"""What runs inside a job, once on each rank."""
+
+import errno
+import logging
+import os
+import shutil
+import signal
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from trainworks.errors import Interrupted, UserError
+from trainworks.files import append_line
+from trainworks.flows.outcome import note, outcomes
+from trainworks.flows.requeue import count_slice, requeue_self
+from trainworks.flows.usage import record_usage
+from trainworks.stages.graph import STAGES
+from trainworks.stages.job import Job
+
+MESSAGES = "messages.jsonl"
+
+
+def run_rank(work: str, attempt: str) -> None:
+    """The function that submitit calls."""
+    import submitit
+
+    place = submitit.JobEnvironment()
+    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
+    os.environ.update(
+        RANK=str(place.global_rank),
+        LOCAL_RANK=str(place.local_rank),
+        WORLD_SIZE=str(place.num_tasks),
+        TRAINWORKS_RENDEZVOUS=str(Path(attempt) / f"rendezvous-{restarts}"),
+    )
+    local = place.cluster == "local"
+    if local and place.num_tasks > 1:
+        threading.Thread(target=_die_with_peers, args=(Path(attempt),), daemon=True).start()
+    if execute(Path(work), Path(attempt)) == "interrupted" and place.global_rank == 0 and not local:
+        requeue_self(Path(attempt))
+
+
+def execute(work: Path, attempt: Path) -> str:
+    """Run this rank's part of the job in `work`, and note in `attempt` how it went."""
+    rank = int(os.environ.get("RANK", 0))
+    try:
+        _stop_on_signals()
+        note(attempt, rank, "started")
+        job = Job.load(work)
+        os.chdir(job.folder)
+        _log_to(attempt, rank)
+        if rank == 0:
+            with FileLock(work / "job.lock"):  # a second job for this key waits, then finds it done
+                _lead(job)
+        else:
+            STAGES[job.stage].run(job)
+    except Interrupted as stop:
+        note(attempt, rank, "interrupted", stop)
+        return "interrupted"
+    except Exception as error:
+        _ignore_signals()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error = UserError(f"The disk is full ({error}). Free some space and run it again.")
+        with suppress(OSError):
+            note(attempt, rank, "refused" if isinstance(error, UserError) else "crashed", error)
+        traceback.print_exc()
+        os._exit(1)  # a clean exit would wait for collectives that will never finish
+    finally:
+        _ignore_signals()
+    note(attempt, rank, "finished")
+    return "finished"
+
+
+def _lead(job: Job) -> None:
+    stage, found = STAGES[job.stage], job.store.find(job.stage, job.key)
+    if found is not None and found.id != job.replaces:
+        return
+    count_slice(job)
+    job.out.mkdir(exist_ok=True)
+    for left in job.out.iterdir():  # `out` itself stays, as the sign that this work has begun
+        shutil.rmtree(left) if left.is_dir() else left.unlink()
+    _check_reads(job)
+    with record_usage(job.work / "usage.jsonl"):
+        metrics = stage.run(job)
+    _check_reads(job)
+    facts: dict[str, object] = {
+        "id": job.making,
+        "invocation": job.invocation,
+        "commit": job.commit,
+    }
+    facts |= {"metrics": metrics, "identity": job.identity, "inputs": job.inputs}
+    job.store.publish(job.out, job.stage, job.key, facts)
+    job.clear_progress()
+
+
+def _check_reads(job: Job) -> None:
+    """An artifact made from other content than its key says would be reused wrongly for ever."""
+    now = job.outside.fingerprint(STAGES[job.stage].reads(job.config))
+    before = job.identity["reads"]
+    changed = [name for kind in now for name in now[kind] if now[kind][name] != before[kind][name]]
+    if changed:
+        job.clear_progress()
+        raise UserError(f"{', '.join(changed)} changed after the job was submitted. Run it again.")
+
+
+def _stop_on_signals() -> None:
+    """Outside the training loop, which saves first, there is nothing to wait for."""
+
+    def stop(number: int, _: object) -> None:
+        _ignore_signals()
+        raise Interrupted(f"Stopped by {signal.Signals(number).name}.")
+
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, stop)
+
+
+def _ignore_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _die_with_peers(attempt: Path) -> None:
+    """What srun's --kill-on-bad-exit does on a cluster."""
+    controller, ranks = psutil.Process().parent(), int(os.environ["WORLD_SIZE"])
+    with suppress(psutil.Error):
+        while controller is not None:
+            time.sleep(2)
+            alive = len(controller.children())
+            ended = sum(o["outcome"] in ("finished", "interrupted") for o in outcomes(attempt))
+            if alive + ended < ranks:
+                note(
+                    attempt,
+                    int(os.environ["RANK"]),
+                    "crashed",
+                    ConnectionError("Connection closed"),
+                )
+                os._exit(1)
+
+
+class _Messages(logging.Handler):
+    """Hands the leading rank's messages to whoever follows the job."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(logging.INFO)
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            append_line(self.path, {"level": record.levelno, "text": record.getMessage()})
+
+
+def _log_to(attempt: Path, rank: int) -> None:
+    logger, stream = logging.getLogger("trainworks"), logging.StreamHandler()
+    stream.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(message)s"))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(stream)
+    if rank == 0:
+        logger.addHandler(_Messages(attempt / MESSAGES))

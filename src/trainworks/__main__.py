@@ -1,0 +1,3 @@
+from trainworks.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,110 @@
+"""The tables that close a run: stages and folders, scores by model, and trials side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from trainworks.cli.progress import STYLES, text
+from trainworks.config.section import flatten
+from trainworks.store.artifacts import Store
+from trainworks.store.runs import RunRecord
+
+_HEADLINE = ("loss", "val_loss", "reward")
+
+
+def show_summary(store: Store, records: Sequence[RunRecord], *, stderr: bool = False) -> None:
+    for record in records:
+        if any(stage.state in ("done", "reused") for stage in record.stages.values()):
+            show(stage_table(store, record), stderr=stderr)
+    scores = records[0].artifacts(store).get("eval")
+    if len(records) > 1:
+        show(comparison_table(store, records), stderr=stderr)
+    elif scores is not None:
+        show(score_table(scores.metrics), stderr=stderr)
+
+
+def show(table: Table, *, stderr: bool = False) -> None:
+    console = Console(stderr=stderr, highlight=False)
+    if not console.is_terminal:
+        console.width = 400  # a log or a pipe has no edge, and a folded path can't be copied
+    console.print()
+    console.print(table)
+
+
+def stage_table(store: Store, record: RunRecord) -> Table:
+    title = text(" ".join([f"Run {record.id}", *record.overrides]))
+    table = _table("stage", "state", "result", "folder", title=title)
+    artifacts = record.artifacts(store)
+    for name, stage in record.stages.items():
+        made = artifacts.get(name)
+        table.add_row(
+            name,
+            text(stage.state, STYLES.get(stage.state, "dim")),
+            _headline(made.metrics) if made else "",
+            text(short(made.path) if made else ""),
+        )
+    return table
+
+
+def score_table(metrics: dict[str, float]) -> Table:
+    """A row for each score, and a column for each model."""
+    pairs = [name.split("/", 1) for name in metrics]
+    models, scores = (list(dict.fromkeys(names)) for names in zip(*pairs, strict=True))
+    table = _table("score", *models)
+    for score in scores:
+        table.add_row(text(score), *(number(metrics.get(f"{m}/{score}")) for m in models))
+    return table
+
+
+def comparison(store: Store, records: Sequence[RunRecord]) -> dict[str, list[Any]]:
+    """The settings in which runs differ, and then their results, with a value for each run."""
+    settings = [dict(flatten(record.config)) for record in records]
+    results = []
+    for record in records:
+        found: dict[str, float] = {}
+        for name, artifact in record.artifacts(store).items():
+            shown = {k: v for k, v in artifact.metrics.items() if name == "eval" or k in _HEADLINE}
+            found |= {f"{name}/{key}": value for key, value in shown.items()}
+        results.append(found)
+    rows: dict[str, list[Any]] = {"state": [record.state for record in records]}
+    for values, always in ((settings, False), (results, True)):
+        for key in dict.fromkeys(key for run in values for key in run):
+            row = [run.get(key) for run in values]
+            if always or any(value != row[0] for value in row):
+                rows[key] = row
+    return rows
+
+
+def comparison_table(store: Store, records: Sequence[RunRecord]) -> Table:
+    table = _table("", *(record.id for record in records))
+    for key, values in comparison(store, records).items():
+        table.add_row(text(key), *(text(number(value)) for value in values))
+    return table
+
+
+def number(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _headline(metrics: dict[str, float]) -> str:
+    parts = [f"{name} {number(metrics[name])}" for name in _HEADLINE if name in metrics]
+    if peaks := [value for name, value in metrics.items() if name.endswith("/peak_bytes")]:
+        parts.append(f"peak {max(peaks) / 2**30:.2f} GiB")
+    for count in ("kept", "dropped"):
+        if total := sum(value for name, value in metrics.items() if name.endswith(f"/{count}")):
+            parts.append(f"{total:,.0f} rows {count}")
+    return ", ".join(parts)
+
+
+def _table(*headers: str, title: Any = None) -> Table:
+    columns = (Column(header, overflow="fold") for header in headers)
+    return Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)

@@ -1,0 +1,84 @@
+"""What links a score in MLflow to its model, and a model to its parent, its data and its commit."""
+
+import json
+from collections.abc import Callable
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, LoggedModelOutput
+
+from trainworks.config.section import flatten
+from trainworks.files import Tail, value_digest
+from trainworks.store.artifacts import Artifact, Store
+from trainworks.store.runs import RunRecord
+
+SAMPLES = 50
+
+
+def log_datasets(
+    client: MlflowClient, run: str, stage: str, record: RunRecord, store: Store
+) -> None:
+    """The files that a stage's shards came from, with a digest of their content."""
+    prepared = record.artifacts(store).get("preprocess")
+    contents = prepared.manifest["identity"]["reads"]["data"] if prepared else {}
+    inputs = []
+    for key, content in contents.items():
+        if stage == "preprocess" or key.startswith(f"{stage}."):
+            setting = record.config
+            for part in key.split("."):
+                setting = setting[part]
+            name = setting if isinstance(setting, str) else json.dumps(dict(flatten(setting)))
+            source = json.dumps({"uri": name, "folder": record.folder, "content": content})
+            dataset = Dataset(name[:400], value_digest(content)[:32], "local", source[:60000])
+            inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", key)]))
+    if inputs:
+        client.log_inputs(run, inputs)
+
+
+def log_model(
+    client: MlflowClient,
+    run: str,
+    artifact: Artifact,
+    find_run: Callable[[str], str | None],
+    *,
+    made: bool,
+) -> None:
+    """Record the models that a run read and the one that it `made`, without copying weights."""
+    manifest, tags, read = artifact.manifest, {}, []
+    for name, source in manifest["inputs"].items():
+        if source["part"] == "model" and (parent := find_run(source["id"])):
+            tags[f"trainworks.{source['stage']}_run"] = parent
+            read += [output.model_id for output in _outputs(client, parent)]
+            if name == "model" and read:
+                tags["trainworks.parent_model"] = read[-1]
+    if pretrained := manifest["identity"]["settings"].get("model.pretrained"):
+        tags["trainworks.pretrained"] = pretrained
+    for key, value in tags.items():
+        client.set_tag(run, key, value)
+    if read:
+        client.log_inputs(run, models=[LoggedModelInput(model) for model in read])
+    if not made or not (artifact.path / "model").is_dir() or _outputs(client, run):
+        return
+    tags |= {"mlflow.model.isExternal": "true", "trainworks.path": str(artifact.path / "model")}
+    if manifest["commit"]:
+        tags["mlflow.source.git.commit"] = manifest["commit"]
+    experiment = client.get_run(run).info.experiment_id
+    model = client.create_logged_model(experiment, manifest["stage"], run, tags)
+    client.finalize_logged_model(model.model_id, "READY")
+    client.log_outputs(run, [LoggedModelOutput(model.model_id, 0)])
+
+
+def log_files(client: MlflowClient, run: str, artifact: Artifact) -> None:
+    """The manifest, reports and plans as they are, and generations as tables."""
+    client.log_dict(run, artifact.manifest, "manifest.json")
+    for name in artifact.manifest["files"]:
+        path = artifact.path / name
+        if path.stem in ("report", "plan"):
+            client.log_text(run, path.read_text(errors="replace"), name)
+        elif path.name in ("answers.jsonl", "samples.jsonl") and (rows := Tail(path).read()):
+            table = {key: [str(row.get(key)) for row in rows[:SAMPLES]] for key in rows[0]}
+            client.log_table(run, table, name.removesuffix("l"))
+
+
+def _outputs(client: MlflowClient, run: str) -> list[LoggedModelOutput]:
+    outputs = client.get_run(run).outputs
+    return outputs.model_outputs if outputs else []

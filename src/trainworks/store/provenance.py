@@ -1,0 +1,67 @@
+"""Which code made an artifact, and frozen copies of that code for jobs to run."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import trainworks
+from trainworks.files import file_digest, value_digest
+
+_PACKAGES = ("trainworks", "torch", "numpy", "transformers", "tokenizers", "safetensors")
+
+
+@functools.cache
+def _source_files() -> dict[str, Path]:
+    root, found = Path(trainworks.__file__).parent, {}
+    for folder, _, names in os.walk(root, followlinks=True):
+        for path in (Path(folder, name) for name in names if name.endswith((".py", ".yaml"))):
+            found[path.relative_to(root).as_posix()] = path
+    return found
+
+
+@functools.cache
+def source_digest() -> str:
+    return value_digest({name: file_digest(path) for name, path in _source_files().items()})[:20]
+
+
+def snapshot(folder: Path) -> Path:
+    """A folder to import Trainworks from, which later edits and upgrades leave alone."""
+    target = folder / source_digest()
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
+        for name, path in _source_files().items():
+            (draft / "trainworks" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, draft / "trainworks" / name)
+        try:
+            draft.rename(target)
+        except OSError:
+            shutil.rmtree(draft)
+            if not target.exists():
+                raise
+    return target
+
+
+def git_commit() -> str | None:
+    """The commit of the current folder, if it is in a repository."""
+    if shutil.which("git") is None:
+        return None
+    answer = subprocess.run(
+        ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=False
+    )
+    return answer.stdout.strip() if answer.returncode == 0 else None
+
+
+def provenance() -> dict[str, Any]:
+    versions = {}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return {"source": source_digest(), "packages": versions, "commit": git_commit()}

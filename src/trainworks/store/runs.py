@@ -1,0 +1,142 @@
+"""The record of each pipeline run: its frozen config, and how far each stage has come.
+
+Progress displays and MLflow read these records, so neither has to be up while a stage runs.
+"""
+
+import secrets
+import threading
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from trainworks.errors import UserError
+from trainworks.files import read_versioned, write_versioned
+from trainworks.store.artifacts import Artifact, Store
+
+RECORD_VERSION = 1
+
+State = Literal["waiting", "queued", "running", "done", "reused", "failed", "cancelled", "skipped"]
+ENDED = ("done", "reused", "failed", "cancelled", "skipped")
+
+_lock = threading.Lock()
+
+
+@dataclass
+class StageRecord:
+    """`making` is the id of the artifact that the stage makes or reuses."""
+
+    state: State = "waiting"
+    detail: str = ""
+    key: str | None = None
+    making: str | None = None
+    job: str | None = None
+    started: float | None = None
+    ended: float | None = None
+
+
+@dataclass
+class RunRecord:
+    id: str
+    invocation: str  # shared by the trials of a sweep, so that --force remakes a stage once
+    folder: str  # the current folder, which relative paths in the config start from
+    overrides: list[str]
+    config: dict[str, Any]
+    device: str  # launcher.device, with `auto` settled where there are no GPUs
+    models: dict[str, str]  # hub ids and folders, as they were resolved
+    code: str  # the snapshot that jobs import
+    commit: str | None
+    force: list[str]
+    stages: dict[str, StageRecord]
+    created: float = field(default_factory=time.time)
+    group: str | None = None  # runs that the tracker shows as one pipeline, as DVC's stages are
+    driver_job: str | None = None  # the SLURM job that drives a submitted run
+
+    @staticmethod
+    def new_id() -> str:
+        return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+    @property
+    def state(self) -> Literal["running", "done", "failed", "cancelled"]:
+        states = {stage.state for stage in self.stages.values()}
+        if not states <= set(ENDED):
+            return "running"
+        if "failed" in states:
+            return "failed"
+        return "cancelled" if "cancelled" in states else "done"
+
+    def artifacts(self, store: Store) -> dict[str, Artifact]:
+        """What the run made or reused, as far as the store still has it."""
+        found = {
+            name: store.find(name, stage.key)
+            for name, stage in self.stages.items()
+            if stage.key is not None and stage.state in ("done", "reused")
+        }
+        return {name: artifact for name, artifact in found.items() if artifact is not None}
+
+    def abandon(self) -> None:
+        """Count the open stages as cancelled, in memory only, since their driver is gone."""
+        for stage in self.stages.values():
+            if stage.state not in ENDED:
+                stage.state, stage.detail = "cancelled", "its driver is gone"
+
+    def update(self, stage: str, **changes: Any) -> bool:
+        """Returns whether anything changed."""
+        after = replace(self.stages[stage], **changes)
+        if after == self.stages[stage]:
+            return False
+        self.stages[stage] = replace(after, ended=time.time()) if after.state in ENDED else after
+        return True
+
+    def save(self, store: Store) -> None:
+        with _lock:
+            write_versioned(run_folder(store, self.id) / "run.json", RECORD_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, store: Store, run_id: str) -> "RunRecord":
+        saved = read_versioned(run_folder(store, run_id) / "run.json", RECORD_VERSION)
+        del saved["version"]
+        stages = {name: StageRecord(**stage) for name, stage in saved.pop("stages").items()}
+        return cls(**saved, stages=stages)
+
+
+def run_folder(store: Store, run_id: str) -> Path:
+    return store.home / "runs" / run_id
+
+
+def run_ids(store: Store) -> list[str]:
+    """Oldest first, to the second."""
+    return sorted(path.parent.name for path in store.home.glob("runs/*/run.json"))
+
+
+def find_run(store: Store, name: str | None) -> RunRecord:
+    """The run whose id starts or ends with `name`; without one, the latest."""
+    ids = [run for run in run_ids(store) if not name or run.startswith(name) or run.endswith(name)]
+    if not ids:
+        raise UserError(f"{store.home} has no run{' ' + name if name else 's'}.")
+    if name and len(ids) > 1:
+        raise UserError(f"{name} matches several runs: {', '.join(ids[-5:])}.")
+    return max((RunRecord.load(store, run) for run in ids[-50:]), key=lambda run: run.created)
+
+
+def try_lock(lock: BaseFileLock) -> bool:
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return False
+    return True
+
+
+def is_held(path: Path) -> bool:
+    """Whether a live process holds a lock. The system frees those of a dead one."""
+    lock = FileLock(path)
+    if not path.exists() or try_lock(lock):
+        lock.release()
+        return False
+    return True
+
+
+def is_driven(store: Store, run_id: str) -> bool:
+    return is_held(run_folder(store, run_id) / "driver.lock")

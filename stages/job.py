@@ -1,0 +1,98 @@
+"""What a stage is given when it runs. It is frozen in a file before the job is submitted."""
+
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trainworks.config.parse import parse
+from trainworks.config.root import Config
+from trainworks.config.section import plain
+from trainworks.files import read_versioned, write_versioned
+from trainworks.stages.outside import Outside
+from trainworks.store.artifacts import MANIFEST, Store, link_tree, make_key
+from trainworks.store.provenance import source_digest
+
+JOB_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    stage: str
+    key: str
+    identity: dict[str, Any]  # what the key hashes
+    making: str  # the id of the artifact to be; the same across resumes
+    replaces: str | None  # the id of an artifact that is being made again
+    invocation: str
+    config: Config
+    inputs: dict[str, dict[str, str]]  # name -> stage, key, id and part of the artifact
+    models: dict[str, str]
+    home: str
+    folder: str
+    code: str
+    commit: str | None
+
+    @property
+    def store(self) -> Store:
+        return Store(Path(self.home))
+
+    @property
+    def outside(self) -> Outside:
+        return Outside(self.store, self.models)
+
+    @property
+    def work(self) -> Path:
+        return self.store.work(self.stage, self.key)
+
+    @property
+    def out(self) -> Path:
+        return self.work / "out"
+
+    def input(self, name: str) -> Path:
+        source = self.inputs[name]
+        return self.store.path(source["stage"], source["key"]) / source["part"]
+
+    def piece(self, name: str, identity: Any, make: Callable[[Path], Any]) -> Any:
+        """Fill `out / name` by `make`, or link what an earlier job made for the same identity.
+
+        So a stage that covers several data sets or models redoes only those that changed.
+        Returns what `make` returned.
+        """
+        store, kind = self.store, f"{self.stage}-pieces"
+        key = make_key([self.identity["version"], identity])
+        with FileLock(store.folder("work", kind) / f"{key}.lock"):
+            piece = None if self.replaces else store.find(kind, key)
+            strict = self.config.store.rerun_on_source_change
+            if piece is None or (strict and piece.manifest["source"] != source_digest()):
+                draft = store.folder("drafts", uuid.uuid4().hex)
+                try:
+                    piece = store.publish(draft, kind, key, {"metrics": make(draft)})
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+            link_tree(piece.path, self.out / name)
+        (self.out / name / MANIFEST).unlink()
+        return piece.metrics
+
+    def has_begun(self) -> bool:
+        """Whether an earlier job for this key left unfinished work behind."""
+        return self.out.exists()
+
+    def clear_progress(self) -> None:
+        for folder in (self.work / "checkpoints", self.out):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (*self.work.glob("reference-*"), self.work / "metrics.jsonl"):
+            file.unlink(missing_ok=True)
+
+    def save(self) -> None:
+        values = {field.name: plain(getattr(self, field.name)) for field in fields(self)}
+        write_versioned(self.work / "job.json", JOB_VERSION, values)
+
+    @classmethod
+    def load(cls, work: Path) -> "Job":
+        saved = read_versioned(work / "job.json", JOB_VERSION)
+        del saved["version"]
+        return cls(config=parse(Config, saved.pop("config")), **saved)

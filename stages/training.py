@@ -1,0 +1,68 @@
+"""Pretrain, SFT, DPO and GRPO: one stage, run with four objectives."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainworks.config.launcher import Request
+from trainworks.config.model import ModelSpec
+from trainworks.config.root import Config
+from trainworks.stages.estimate import read_plan
+from trainworks.stages.job import Job
+from trainworks.stages.outside import Reads
+from trainworks.stages.stage import DATA_FIELDS, Input, Stage, keys_of
+from trainworks.stages.start import starting_spec
+
+
+class Training(Stage):
+    def __init__(self, name: str, version: int) -> None:
+        self.name, self.version = name, version
+
+    def inputs(self, config: Config) -> dict[str, Input]:
+        parent = config.parent(self.name)
+        return {
+            "tokenizer": Input("preprocess", "tokenizer"),
+            "data": Input("preprocess", self.name),
+            "plan": Input("estimate", self.name, keyed=False),
+        } | ({"model": Input(parent, "model")} if parent else {})
+
+    def keys(self, config: Config) -> list[str]:
+        start = [] if config.parent(self.name) else ["model.pretrained", "model.spec"]
+        return ["seed", "precision", *start, *keys_of(config, self.name, DATA_FIELDS)]
+
+    def reads(self, config: Config) -> Reads:
+        if config.parent(self.name) or config.model.pretrained is None:
+            return Reads()
+        return Reads(models={config.model.pretrained: True})
+
+    def request(self, config: Config) -> Request:
+        return config.request(self.name)
+
+    def run(self, job: Job) -> dict[str, Any]:
+        from trainworks.parallel.world import join
+        from trainworks.train.interrupt import stop_requests
+        from trainworks.train.loop import Trainer
+        from trainworks.train.run import Run
+
+        run = Run(
+            config=replace(getattr(job.config, self.name), parallel=job.config.parallel(self.name)),
+            plan=read_plan(job.input("plan")),
+            seed=job.config.seed,
+            start=self._start(job),
+            data=job.input("data"),
+            tokenizer=job.input("tokenizer"),
+            work=job.work,
+            out=job.out,
+        )
+        with join(run.plan.device) as world:
+            if world.leads:
+                run.save(job.work / "run.json")
+            trainer = Trainer(run, world)
+            with stop_requests() as stop_requested:
+                return trainer.train(stop_requested)
+
+    def _start(self, job: Job) -> Path | ModelSpec:
+        if "model" in job.inputs:
+            return job.input("model")
+        pretrained = job.config.model.pretrained
+        return job.outside.folder(pretrained) if pretrained else starting_spec(job)

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+# Tiny models gain nothing from more threads, and lose much when other jobs share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Hugging Face model with a tokenizer, and prepared shards of every kind."""
+    from tiny import Fixture
+
+    return Fixture(tmp_path_factory.mktemp("tiny"))
