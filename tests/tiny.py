@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.data import DataConfig, TokenizerConfig
 from trainworks.config.parse import parse
 from trainworks.config.plan import Plan
-from trainworks.config.training import DpoConfig, GrpoConfig, PretrainConfig, SftConfig
+from trainworks.config.training import PretrainConfig, SftConfig
 from trainworks.model.families import hub_name
 from trainworks.parallel.world import World
 from trainworks.train.loop import Trainer

@@ -69,10 +69,11 @@ def test_a_deep_model_is_extrapolated_from_shallow_ones(tiny):
     assert peak_bytes(work, Plan()) == pytest.approx(trace(work, Plan()), rel=0.005)
 
 
-def test_sharding_divides_the_optimizer_state(tiny):
-    one = trace(workload(tiny), Plan())["optimizer"]
+@pytest.mark.parametrize("stage", ROWS)
+def test_sharding_divides_the_optimizer_state(tiny, stage):
+    one = trace(workload(tiny, stage), Plan())["optimizer"]
     mesh = ParallelConfig(dp=8)
-    eight = trace(workload(tiny, parallel=mesh), Plan(parallel=mesh))["optimizer"]
+    eight = trace(workload(tiny, stage, parallel=mesh), Plan(parallel=mesh))["optimizer"]
     assert eight == pytest.approx(one / 8, rel=0.05)
 
 

@@ -3,18 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from trainworks.config.data import Data, DataConfig, TokenizerConfig
+from trainworks.config.alignment import DpoConfig, GrpoConfig
+from trainworks.config.data import TokenizerConfig
+from trainworks.config.evaluation import EvalConfig
 from trainworks.config.launcher import LauncherConfig, Request, StageName
 from trainworks.config.model import ModelConfig
 from trainworks.config.section import Section, setting
 from trainworks.config.training import (
-    DpoConfig,
-    GrpoConfig,
     ParallelConfig,
     PretrainConfig,
     SftConfig,
     TrainConfig,
-    check_room,
 )
 from trainworks.errors import ConfigError
 
@@ -27,25 +26,6 @@ class EstimateConfig(Section):
 
     memory_gb: float | None = setting(None, above=0)
     margin: float = setting(0.1, least=0, below=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig(DataConfig):
-    """`data` holds questions with answers, chats or plain text; `pairs` holds preferences."""
-
-    pairs: Data | None = None
-    limit: int | None = setting(None, least=1)
-    max_new_tokens: int = setting(256, least=1)
-    samples: int = setting(0, least=0)
-    batch_size: int = setting(32, least=1, execution=True)
-
-    def check(self) -> None:
-        super().check()
-        check_room(self.max_new_tokens, self.max_length)
-        if self.fim != type(self.fim)():
-            raise ConfigError("fim", "applies to pretraining text only.")
-        if self.validation != type(self.validation)():
-            raise ConfigError("validation", "eval scores all of its data and holds none out.")
 
 
 @dataclass(frozen=True, kw_only=True)

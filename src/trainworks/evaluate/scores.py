@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainworks.config.evaluation import EvalConfig
 from trainworks.config.plan import Plan
-from trainworks.config.root import EvalConfig
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard
 from trainworks.data.tokenizer import load_decoder, read_tokens

@@ -42,7 +42,7 @@ class _ChunkedHead(torch.autograd.Function):
             del logits
         ctx.save_for_backward(hidden, weight, targets, normalizers)
         ctx.temperature = temperature
-        return (picked - normalizers).squeeze(1)
+        return picked[:, 0] - normalizers[:, 0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:

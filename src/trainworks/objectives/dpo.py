@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainworks.config.training import DpoConfig
+from trainworks.config.alignment import DpoConfig
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainworks.config.training import GrpoConfig
+from trainworks.config.alignment import GrpoConfig
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.tokenizer import load_decoder, read_tokens

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import _disable_current_modes
 
 from trainworks.config.model import ModelSpec
 from trainworks.config.plan import Plan
@@ -30,12 +31,13 @@ class Replica:
 
     def __init__(self, spec: ModelSpec, plan: Plan, world: World, *, frozen: bool = False) -> None:
         self.plan, self.world, self.dtype = plan, world, DTYPES[plan.precision]
-        with torch.device("meta"):
-            self.model = Decoder(spec)
-        if frozen:
-            self.model.to(self.dtype).requires_grad_(False)
-        if world.size > 1:
-            self._shard()
+        with _disable_current_modes():  # a memory trace can't shard its fake tensors
+            with torch.device("meta"):
+                self.model = Decoder(spec)
+            if frozen:
+                self.model.to(self.dtype).requires_grad_(False)
+            if world.size > 1:
+                self._shard()
 
     def allocate(self) -> Decoder:
         """Make room for the weights, whose values are left for the caller to fill."""

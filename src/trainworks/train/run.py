@@ -4,11 +4,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.model import ModelSpec
 from trainworks.config.parse import parse
 from trainworks.config.plan import Plan
 from trainworks.config.section import plain
-from trainworks.config.training import DpoConfig, GrpoConfig, PretrainConfig, SftConfig, TrainConfig
+from trainworks.config.training import PretrainConfig, SftConfig, TrainConfig
 from trainworks.files import read_versioned, write_versioned
 from trainworks.objectives.dpo import Dpo
 from trainworks.objectives.grpo import Grpo
