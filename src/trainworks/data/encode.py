@@ -223,14 +223,12 @@ class Encoder:
         if len(text) > self._config.max_length * _CHARACTERS_A_TOKEN:
             limit = self._config.max_length
             raise Unusable(f"too long: {len(text):,} characters, and max_length is {limit}")
-        if protected:
-            ids, encoding, spans = self.vocabulary.encode_protected(text, spans)
-        else:
-            encoding = self.vocabulary.encode(text)
-            ids = encoding.ids
+        encode = self.vocabulary.encode_protected if protected else self.vocabulary.encode
+        ids, spans, merged = encode(text, spans)
+        if merged:
+            self._notes["merged_boundaries"] += merged
         trained = bytearray(len(ids))
-        for span in spans:
-            first, last = self._tokens_of(encoding, span)
+        for first, last in spans:
             trained[first:last] = b"\1" * (last - first)
         if plain:
             bos = self.vocabulary.bos if ids[:1] != self.vocabulary.bos else []
@@ -239,17 +237,6 @@ class Encoder:
         if not ids or (reply and 1 not in trained[1:]):
             raise RowError("the tokenizer gives no tokens for the text")
         return ids, trained
-
-    def _tokens_of(self, encoding: Any, span: Span) -> Span:
-        """The tokens that overlap a span, so that one which straddles its start is trained."""
-        start, end = span
-        first = _first_ending_after(encoding, start)
-        if first < len(encoding) and encoding.token_to_chars(first)[0] < start:
-            self._notes["merged_boundaries"] += 1
-        last = _first_ending_after(encoding, end)
-        if last < len(encoding) and encoding.token_to_chars(last)[0] < end:
-            last += 1
-        return first, last
 
     def _check_length(self, tokens: int) -> None:
         if tokens + self._reserve > self._config.max_length:
@@ -264,18 +251,6 @@ def _all_text(chat: Chat) -> str:
     if others := [turn for turn in turns if len(turn) > 2] + (chat.tools or []):
         texts.append(json.dumps(others, ensure_ascii=False, default=str))
     return "\n".join(texts)
-
-
-def _first_ending_after(encoding: Any, place: int) -> int:
-    # Bisection asks for a few offsets. Listing them all takes a tenth as long as encoding.
-    low, high = 0, len(encoding)
-    while low < high:
-        middle = (low + high) // 2
-        if encoding.token_to_chars(middle)[1] > place:
-            high = middle
-        else:
-            low = middle + 1
-    return low
 
 
 def _joined(prompt: list[Message], reply: list[Message], tools: Any) -> tuple[str, list[Span]]:

@@ -1,11 +1,15 @@
 """Text to ids, such that text from a data file never turns into a control token."""
 
+import array
 import functools
 import re
+import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Encoding, Tokenizer
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from trainworks.data.chat import Span, any_of
 from trainworks.data.rows import RowError
@@ -14,6 +18,37 @@ from trainworks.data.tokenizer import load_backend, read_tokens
 
 # Unicode sets these aside for a program's internal use.
 _BREAK, _ALIAS = "\ufdd0", "\ufdd1"
+
+
+class Located(NamedTuple):
+    """`spans` count tokens here. `merged` of them start with a token that began before them."""
+
+    ids: list[int]
+    spans: list[Span]
+    merged: int
+
+
+def _located(
+    ids: list[int], starts: NDArray[Any], ends: NDArray[Any], spans: list[Span]
+) -> Located:
+    found, merged = [], 0
+    for start, end in spans:
+        first, last = int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))
+        found.append((first, max(first, last)))
+        merged += bool(first < last and starts[first] < start)
+    return Located(ids, found, merged)
+
+
+def _by_offsets(backend: Tokenizer, text: str, spans: list[Span]) -> Located:
+    encoding = backend.encode(text, add_special_tokens=False)
+    starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
+    return _located(encoding.ids, starts, ends, spans)
+
+
+def _load(folder: Path) -> Tokenizer:
+    backend = load_backend(folder)
+    backend.post_processor = None  # it may trim the spaces out of offsets, and hide a merge
+    return backend
 
 
 class Vocabulary:
@@ -27,7 +62,7 @@ class Vocabulary:
     def __init__(self, folder: Path, *, parse_special: bool) -> None:
         self._folder, self._parse_special = folder, parse_special
         self.info = read_tokens(folder)
-        self.backend = load_backend(folder)
+        self.backend = _load(folder)
         added = self.backend.get_added_tokens_decoder()
         self._special = {index: token for index, token in added.items() if token.special}
         self._special_text = any_of(token.content for token in self._special.values())
@@ -61,10 +96,36 @@ class Vocabulary:
         lead_ids, ids = self._ids(lead), self._ids(lead + text)
         return ids[len(lead_ids) :] if ids[: len(lead_ids)] == lead_ids else self._ids(text)
 
-    def encode(self, text: str) -> Encoding:
-        """Text whose special tokens are meant, with the place of each token."""
+    def encode(self, text: str, spans: list[Span]) -> Located:
+        """Text whose special tokens are meant, with the tokens that overlap each span."""
         self.backend.encode_special_tokens = False
-        return self.backend.encode(text, add_special_tokens=False)
+        if not spans:
+            return Located(self._ids(text), [], 0)
+        if self._widths is not None and unicodedata.is_normalized("NFC", text):
+            # Offsets make a tokenizer a third slower, and the tokens' widths give the same.
+            ids = self._ids(text)
+            ends = self._widths.take(array.array("I", ids)).cumsum()
+            if len(ids) and ends[-1] == len(text.encode()):
+                if not text.isascii():
+                    spans = [(len(text[:a].encode()), len(text[:b].encode())) for a, b in spans]
+                return _located(ids, np.concatenate([[0], ends[:-1]]), ends, spans)
+        return _by_offsets(self.backend, text, spans)
+
+    @functools.cached_property
+    def _widths(self) -> NDArray[np.int64] | None:
+        """Each token's length in bytes, for a byte-level tokenizer that adds nothing to a text."""
+        backend = self.backend
+        unchanged = backend.normalizer is None or isinstance(backend.normalizer, normalizers.NFC)
+        if not (unchanged and isinstance(backend.decoder, decoders.ByteLevel)):
+            return None
+        if backend.decode(self._ids("a")) != "a":
+            return None
+        known = backend.get_vocab()
+        widths = np.zeros(self.info.vocab_size, np.int64)
+        widths[list(known.values())] = list(map(len, known))  # a character stands for a byte
+        for index, token in backend.get_added_tokens_decoder().items():
+            widths[index] = len(token.content.encode())
+        return widths
 
     def protect(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -77,23 +138,20 @@ class Vocabulary:
             return {self.protect(key): self.protect(item) for key, item in value.items()}
         return value
 
-    def encode_protected(
-        self, text: str, spans: list[Span]
-    ) -> tuple[list[int], Encoding, list[Span]]:
-        """The ids of protected text, and `spans` moved to the text that was encoded."""
+    def encode_protected(self, text: str, spans: list[Span]) -> Located:
         backend, aliases, real_ids = self._renamed
 
         def renamed(part: str) -> str:
             part = self._special_text.sub(lambda found: aliases[found[0]], part)
             return re.sub(rf"{_BREAK}|\\ufdd0", "", part)
 
-        encoding = backend.encode(renamed(text), add_special_tokens=False)
         moved = [(len(renamed(text[:start])), len(renamed(text[:end]))) for start, end in spans]
-        return [real_ids.get(token, token) for token in encoding.ids], encoding, moved
+        located = _by_offsets(backend, renamed(text), moved)
+        return located._replace(ids=[real_ids.get(token, token) for token in located.ids])
 
     @functools.cached_property
     def _renamed(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
-        backend = load_backend(self._folder)
+        backend = _load(self._folder)
         backend.encode_special_tokens = True
         aliases = {
             token.content: f"{_ALIAS}{index}{_ALIAS}" for index, token in self._special.items()
