@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from trainworks.config.data import Data, DataConfig, Kind
 from trainworks.config.root import Config
 from trainworks.config.section import plain
-from trainworks.files import file_digest, files_under
+from trainworks.files import file_digest, files_under, write_versioned
 from trainworks.stages.job import Job
 from trainworks.stages.outside import Reads
 from trainworks.stages.stage import DATA_FIELDS, Stage, keys_of
+
+REPORT_VERSION = 1
+_SCORED_BY_LIKELIHOOD: tuple[Kind, ...] = ("sft", "preference", "text")
 
 
 class Task(NamedTuple):
@@ -54,14 +57,37 @@ class Preprocess(Stage):
         _build_tokenizer(job)
         tokenizer = {path.name: file_digest(path) for path in files_under(job.out / "tokenizer")}
         metrics: dict[str, float] = {}
-        for task in _tasks(job):
+        tasks = list(_tasks(job))
+        for task in tasks:
             sets = {"data": task.config.data, "validation": task.config.validation.data}
             content = job.outside.fingerprint(Reads({k: v for k, v in sets.items() if v}))
             settings = {field: plain(getattr(task.config, field)) for field in DATA_FIELDS}
             identity = [tokenizer, content, settings, task.kind, task.reserve, task.limit]
             counts = job.piece(task.name, identity, partial(_prepare, job, task))
             metrics |= {f"{task.name}/{name}": value for name, value in counts.items()}
-        return metrics
+        return metrics | _report_overlap(job, [task.name for task in tasks])
+
+
+def _report_overlap(job: Job, names: list[str]) -> dict[str, int]:
+    """Save which eval rows each stage trains on, and count them. Scores on those say little."""
+    from trainworks.data.overlap import overlap
+
+    held_out = [name for name in names if name.startswith("eval/")]
+    if not held_out:
+        return {}
+    found = {
+        stage: {name: overlap(job.out / stage, job.out / name) for name in held_out}
+        for stage in job.config.training
+    }
+    write_versioned(job.out / "report.json", REPORT_VERSION, {"overlap": found})
+    counts = {}
+    for stage, sets in found.items():
+        count = {name: result["count"] for name, result in sets.items()}
+        # eval.data is prepared in two ways, and its rows count once.
+        counts[f"{stage}/eval_overlap"] = count.pop("eval/pairs", 0) + max(
+            count.values(), default=0
+        )
+    return counts
 
 
 def _tokenizer_source(config: Config) -> str | None:
@@ -90,12 +116,11 @@ def _tasks(job: Job) -> Iterator[Task]:
     held_out = job.config.eval
     if "eval" in job.config.pipeline and held_out.data is not None:
         kinds = kinds_of(job.outside.data(held_out.data))
-        if "sft" in kinds or "prompts" not in kinds:
-            kind: Kind = (
-                "sft" if "sft" in kinds else "preference" if "preference" in kinds else "text"
-            )
+        scored = [kind for kind in _SCORED_BY_LIKELIHOOD if kind in kinds]
+        if scored or not kinds:  # rows of no known form get their message from `prepare`
+            kind: Kind = scored[0] if scored else "sft"
             yield Task("eval/likelihood", held_out, kind, limit=held_out.limit)
-        if "prompts" in kinds:
+        if "prompts" in kinds and scored[:1] != ["preference"]:  # a pair has no gold answer
             yield Task("eval/answers", held_out, "prompts", held_out.max_new_tokens, held_out.limit)
     if "eval" in job.config.pipeline and held_out.pairs is not None:
         pairs = replace(held_out, data=held_out.pairs)

@@ -13,6 +13,7 @@ from trainworks.data.shards import mapped
 from trainworks.files import read_versioned, write_versioned
 
 VERSION = 1
+ORIGINS = "row.origins"  # the folder of `save_keys`: it holds paths, so no key may depend on it
 _LISTED = 20
 _ENTRY = np.dtype([("key", "<u8"), ("line", "<u8")])
 _STRIDE = 2**16
@@ -87,8 +88,8 @@ def overlap(training: Path, held_out: Path, validation: str | None = None) -> di
     Both are folders that `prepare` wrote. `validation` names a validation source to take instead.
     Prompts are compared by the user's words alone, whatever their case, spacing and form.
     """
-    trained = _Keys(training / "keys" / "train")
-    held = _Keys(held_out / "keys" / (f"validation/{validation}" if validation else "train"))
+    trained = _Keys(training / ORIGINS / "train")
+    held = _Keys(held_out / ORIGINS / (f"validation/{validation}" if validation else "train"))
     matches = _among(trained.keys, np.sort(held.keys))
     shared, firsts = np.unique(trained.keys[matches], return_index=True)
     found = _among(held.keys, shared)

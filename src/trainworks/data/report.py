@@ -13,7 +13,7 @@ from trainworks.config.data import DataConfig, Kind
 from trainworks.data.display import report_lines
 from trainworks.data.encode import Dropped
 from trainworks.data.ledger import Ledger
-from trainworks.data.overlap import duplicates, overlap, save_keys
+from trainworks.data.overlap import ORIGINS, duplicates, overlap, save_keys
 from trainworks.data.packing import pieces
 from trainworks.data.shards import ShardWriter
 from trainworks.data.vocabulary import Vocabulary
@@ -39,12 +39,12 @@ def build(
 ) -> dict[str, Any]:
     """`in_training` marks each ledger's rows that are not held out whole."""
     out = train.path.parent
-    save_keys(out / "keys" / "train", ledgers, in_training)
+    save_keys(out / ORIGINS / "train", ledgers, in_training)
     held: dict[str, dict[str, Any]] = {}
     for name, shard, ledger in validation:
         held[name] = {"examples": shard.examples, "tokens": shard.tokens}
         if ledger is not None:
-            keys = out / "keys" / "validation" / name
+            keys = out / ORIGINS / "validation" / name
             save_keys(keys, [ledger], [np.ones(len(ledger), bool)])
             held[name] |= _account([ledger]) | {"overlap": overlap(out, out, name)}
     rows = (
