@@ -102,6 +102,9 @@ def _headline(metrics: dict[str, float]) -> str:
     for count in ("kept", "dropped"):
         if total := sum(value for name, value in metrics.items() if name.endswith(f"/{count}")):
             parts.append(f"{total:,.0f} rows {count}")
+    for name, rows in metrics.items():
+        if name.endswith("/eval_overlap") and rows:
+            parts.append(f"{name.split('/')[0]} trains on {rows:,.0f} eval rows")
     return ", ".join(parts)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainworks.config.alignment import check_room
-from trainworks.config.data import Data, DataConfig
+from trainworks.config.data import Data, DataConfig, sources_of
 from trainworks.config.section import setting
 from trainworks.errors import ConfigError
 
@@ -25,3 +25,6 @@ class EvalConfig(DataConfig):
             raise ConfigError("fim", "applies to pretraining text only.")
         if self.validation != type(self.validation)():
             raise ConfigError("validation", "eval scores all of its data and holds none out.")
+        for key, data in (("data", self.data), ("pairs", self.pairs)):
+            if any(source.weight for source in sources_of(data)):
+                raise ConfigError(key, "takes no weights: eval scores every row once.")

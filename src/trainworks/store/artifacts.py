@@ -65,7 +65,8 @@ class Artifact:
         digests = {}
         for name, entry in self.manifest["files"].items():
             path = PurePosixPath(name)
-            if path.is_relative_to(part) and path.stem not in ("report", "README"):
+            is_report = path.stem in ("report", "README") or "row.origins" in path.parts
+            if path.is_relative_to(part) and not is_report:
                 digests[str(path.relative_to(part))] = entry["sha256"]
         return value_digest(digests)
 
