@@ -14,6 +14,7 @@ from trainworks.data import demo, sources
 from trainworks.errors import UserError
 from trainworks.files import write_atomic
 from trainworks.flows.run import Run
+from trainworks.plugins.sources import source_files
 from trainworks.stages.graph import pipeline_stages
 from trainworks.stages.stage import Stage
 from trainworks.store.artifacts import make_key
@@ -76,15 +77,23 @@ def finish_stage(name: str, run: Run) -> None:
 def _entry(stage: Stage, config: Config) -> dict[str, Any]:
     inputs = [f"{OUTPUTS}/{name}" for name in stage.upstream(config)]
     shape = ["pipeline", *([f"{stage.name}.init"] if stage.name in config.training else [])]
+    uses_code = stage.name != "preprocess"
     entry: dict[str, Any] = {
         "cmd": f"{COMMAND} {stage.name}",
-        "deps": list(dict.fromkeys([*inputs, *_files(stage, config)])),
-        "params": [*shape, *stage.keys(config)],
+        "deps": list(dict.fromkeys([*inputs, *_files(stage, config), *_code(stage, config)])),
+        "params": [*shape, *stage.keys(config), *(["plugins"] if uses_code else [])],
         "outs": [f"{OUTPUTS}/{stage.name}"],
     }
     if stage.name == "eval":
         entry["metrics"] = [{str(SCORES): {"cache": False}}]
     return {key: value for key, value in entry.items() if value}
+
+
+def _code(stage: Stage, config: Config) -> list[str]:
+    """The user's code, as far as it lies in the workspace."""
+    here = Path.cwd()
+    paths = (path.absolute() for name in stage.code(config) for path in source_files(name).values())
+    return [str(path.relative_to(here)) for path in paths if path.is_relative_to(here)]
 
 
 def _files(stage: Stage, config: Config) -> list[str]:

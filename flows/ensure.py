@@ -13,6 +13,7 @@ from filelock import FileLock
 from trainworks.errors import Interrupted, UserError
 from trainworks.flows.run import Run
 from trainworks.flows.supervise import POLL_SECONDS, Supervisor, stop_unless_shared
+from trainworks.plugins import sources
 from trainworks.stages.job import Job
 from trainworks.stages.stage import Stage
 from trainworks.store.artifacts import Artifact, make_key
@@ -35,6 +36,7 @@ def identify(stage: Stage, run: Run) -> dict[str, Any]:
             if source.keyed
         },
         "reads": run.outside.fingerprint(stage.reads(config)),
+        "code": [sources.source_digest(name, Path(run.record.code)) for name in stage.code(config)],
         "facts": stage.facts(config),
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from trainworks.config.extensions import code_sources, load_plugins
 from trainworks.config.launcher import LauncherConfig
 from trainworks.config.parse import parse
 from trainworks.config.root import Config
@@ -68,7 +69,7 @@ class Run:
             config=plain(config),
             device=_device(config.launcher, store),
             models=resolve_inputs(config, store).models,
-            code=str(snapshot(store.folder("code"))),
+            code=str(snapshot(store.folder("code"), code_sources(config))),
             commit=git_commit(),
             force=list(force),
             stages={name: StageRecord() for name in names},
@@ -114,6 +115,7 @@ class Run:
 
 def resolve_inputs(config: Config, store: Store) -> Outside:
     """Find every file and model that the pipeline reads, or say which is missing."""
+    load_plugins(config)
     reads = [stage.reads(config) for stage in pipeline_stages(config)]
     outside = Outside(store, {})
     for key, data in (item for read in reads for item in read.data.items()):

@@ -14,11 +14,13 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from trainworks.config.extensions import load_plugins
 from trainworks.errors import Interrupted, UserError
 from trainworks.files import append_line
 from trainworks.flows.outcome import note, outcomes
 from trainworks.flows.requeue import count_slice, requeue_self
 from trainworks.flows.usage import record_usage
+from trainworks.plugins.sources import use_frozen
 from trainworks.stages.graph import STAGES
 from trainworks.stages.job import Job
 
@@ -53,6 +55,8 @@ def execute(work: Path, attempt: Path) -> str:
         job = Job.load(work)
         os.chdir(job.folder)
         _log_to(attempt, rank)
+        use_frozen(Path(job.code))
+        load_plugins(job.config)
         if rank == 0:
             with FileLock(work / "job.lock"):  # a second job for this key waits, then finds it done
                 _lead(job)

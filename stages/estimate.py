@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainworks.config.extensions import code_sources
 from trainworks.config.launcher import Request
 from trainworks.config.parse import parse
 from trainworks.config.plan import Plan, choose_precision
@@ -47,6 +48,9 @@ class Estimate(Stage):
 
     def reads(self, config: Config) -> Reads:
         return Reads(models={config.model.pretrained: False} if config.model.pretrained else {})
+
+    def code(self, config: Config) -> list[str]:
+        return code_sources(config, config.training)
 
     def facts(self, config: Config) -> dict[str, Any]:
         if config.launcher.name != "local":

@@ -63,7 +63,7 @@ class Job:
         Returns what `make` returned.
         """
         store, kind = self.store, f"{self.stage}-pieces"
-        key = make_key([self.identity["version"], identity])
+        key = make_key([self.identity["version"], self.identity["code"], identity])
         with FileLock(store.folder("work", kind) / f"{key}.lock"):
             piece = None if self.replaces else store.find(kind, key)
             strict = self.config.store.rerun_on_source_change

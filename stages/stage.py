@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from trainworks.config.data import DataConfig
+from trainworks.config.extensions import code_sources
 from trainworks.config.launcher import Request
 from trainworks.config.root import Config
 from trainworks.config.section import Section, plain
@@ -39,6 +40,10 @@ class Stage:
     def reads(self, config: Config) -> Reads:
         """The user's files and models that decide the result."""
         return Reads()
+
+    def code(self, config: Config) -> list[str]:
+        """The user's Python files and modules that decide the result."""
+        return code_sources(config, [self.name]) if self.name in config.pipeline else []
 
     def facts(self, config: Config) -> dict[str, Any]:
         """Anything else that decides the result."""

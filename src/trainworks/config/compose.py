@@ -18,6 +18,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainworks.config.extensions import load_plugins
 from trainworks.config.parse import parse
 from trainworks.config.root import TRAINING, Config
 from trainworks.config.section import plain
@@ -28,7 +29,7 @@ _hydra_lock = threading.Lock()  # Hydra keeps its search path in a global
 
 def compose(overrides: Sequence[str] = ()) -> Config:
     """The checked config for Hydra overrides. Files in ./conf win over the packaged ones."""
-    return parse(Config, compose_tree(overrides))
+    return load_plugins(parse(Config, compose_tree(overrides)))
 
 
 def compose_tree(overrides: Sequence[str]) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def load_params(path: Path, overrides: Sequence[str] = ()) -> Config:
             raise UserError(f"Can't read {path} ({error}). `trainworks init` writes it.") from None
         if not isinstance(tree, DictConfig):
             raise UserError(f"{path} must hold a mapping of settings.")
-        return parse(Config, _resolve(tree, values))
+        return load_plugins(parse(Config, _resolve(tree, values)))
 
 
 def to_yaml(values: Any) -> str:

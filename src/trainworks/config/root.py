@@ -48,6 +48,7 @@ class Config(Section):
     pipeline: tuple[StageName, ...] = ()
     seed: int = setting(0, least=0, below=2**32)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    plugins: tuple[str, ...] = ()
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     estimate: EstimateConfig = EstimateConfig()

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from trainworks.errors import ConfigError
+from trainworks.plugins import Use
 
 T = TypeVar("T")
 
@@ -53,6 +54,13 @@ class Section:
 
     def check(self) -> None:
         """Raise `ConfigError`, with a key relative to this section, if settings are at odds."""
+
+    def uses(self) -> Iterable[Use]:
+        """The names that this section selects from registries, with keys relative to it.
+
+        They are checked once plug-ins are loaded, and the code behind them is hashed and frozen.
+        """
+        return ()
 
 
 def plain(value: Any, *, execution: bool = True) -> Any:

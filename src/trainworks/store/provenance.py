@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import trainworks
 from trainworks.files import file_digest, value_digest
+from trainworks.plugins.sources import source_files
 
 _PACKAGES = ("trainworks", "torch", "numpy", "transformers", "tokenizers", "safetensors")
 
@@ -29,15 +31,18 @@ def source_digest() -> str:
     return value_digest({name: file_digest(path) for name, path in _source_files().items()})[:20]
 
 
-def snapshot(folder: Path) -> Path:
-    """A folder to import Trainworks from, which later edits and upgrades leave alone."""
-    target = folder / source_digest()
+def snapshot(folder: Path, plugins: Sequence[str] = ()) -> Path:
+    """A folder to import Trainworks and plug-ins from, which later edits leave alone."""
+    theirs = {name: path for source in plugins for name, path in source_files(source).items()}
+    digest = value_digest({name: file_digest(path) for name, path in theirs.items()})
+    target = folder / (source_digest() + (f"-{digest[:20]}" if theirs else ""))
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
-        for name, path in _source_files().items():
-            (draft / "trainworks" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / "trainworks" / name)
+        ours = {f"trainworks/{name}": path for name, path in _source_files().items()}
+        for name, path in (ours | theirs).items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, draft / name)
         try:
             draft.rename(target)
         except OSError:

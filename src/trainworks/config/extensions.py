@@ -1,0 +1,51 @@
+"""The user's code that a config calls for."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from trainworks.config.root import Config
+from trainworks.config.section import Section
+from trainworks.errors import ConfigError, UserError
+from trainworks.plugins import Use, load
+
+
+def uses_under(value: Any, key: str) -> Iterator[Use]:
+    """What a group of settings, and every group inside it, selects from the registries."""
+    if isinstance(value, Section):
+        yield from (use._replace(key=f"{key}.{use.key}") for use in value.uses())
+        for field in fields(value):
+            yield from uses_under(getattr(value, field.name), f"{key}.{field.name}")
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from uses_under(item, f"{key}[{index}]")
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from uses_under(item, f"{key}.{name}")
+
+
+def code_sources(config: Config, stages: Iterable[str] | None = None) -> list[str]:
+    """The files and modules that `stages` of the pipeline may run; by default, all of them."""
+    named = (use.source for use in _uses(config, config.pipeline if stages is None else stages))
+    return list(dict.fromkeys([*config.plugins, *filter(None, named)]))
+
+
+def load_plugins(config: Config) -> Config:
+    """Import the user's code, and refuse a name that selects nothing.
+
+    Parsing a config doesn't do this, so that reading an old run's record runs no code.
+    """
+    key = "plugins"
+    try:
+        load(config.plugins)
+        for use in _uses(config, config.pipeline):
+            key = use.key
+            use.registry.check(use.name)
+    except UserError as error:
+        raise ConfigError(key, str(error)) from None
+    return config
+
+
+def _uses(config: Config, stages: Iterable[str]) -> Iterator[Use]:
+    for key in ("model", *stages):
+        yield from uses_under(getattr(config, key), key)

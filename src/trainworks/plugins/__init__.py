@@ -1,0 +1,29 @@
+"""What a user's file or package can add. `docs/extending.md` gives each kind's signature."""
+
+from trainworks.plugins.registry import Registry, Use
+from trainworks.plugins.sources import load
+
+FAMILIES = Registry("model family")
+NORMS = Registry("norm")
+ACTIVATIONS = Registry("activation")
+MLPS = Registry("MLP")
+OPTIMIZERS = Registry("optimizer")
+SCHEDULES = Registry("schedule")
+HOOKS = Registry("hook")
+REWARDS = Registry("reward")
+EVAL_TASKS = Registry("eval task")
+
+__all__ = [
+    "ACTIVATIONS",
+    "EVAL_TASKS",
+    "FAMILIES",
+    "HOOKS",
+    "MLPS",
+    "NORMS",
+    "OPTIMIZERS",
+    "REWARDS",
+    "SCHEDULES",
+    "Registry",
+    "Use",
+    "load",
+]
