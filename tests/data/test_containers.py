@@ -182,6 +182,7 @@ def test_a_separator_splits_a_text_file_into_documents(tmp_path):
     file = saved(tmp_path, "stories.txt", "one\n<|end|>\ntwo\n<|end|>\n")
     prepared = Prepared(file, "text", source={"separator": "<|end|>"})
     assert [prepared.decode(ids) for ids in prepared.ids] == ["one\n</s>", "two\n</s>"]
+    assert Prepared(file, "text", source={"separator": r"\n"}).summary["read"] == 4
 
 
 def test_a_table_of_one_column_keeps_its_commas(tmp_path):

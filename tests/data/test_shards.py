@@ -166,7 +166,8 @@ def test_duplicates_and_overlap_are_reported_with_their_lines(tmp_path):
 
 def test_a_limit_takes_the_first_rows_or_packs():
     assert Prepared(QUESTIONS, limit=3).ids == Prepared(QUESTIONS).ids[:3]
-    assert len(Prepared(documents(100), "text", max_length=64, limit=3).shard) == 3
+    text = Prepared(documents(100), "text", max_length=64, limit=3)
+    assert len(text.shard) == 3 and text.summary["read"] < 10
 
 
 def shard_bytes(prepared):

@@ -164,19 +164,20 @@ class ChatTemplate:
         self, messages: list[Message], tools: list[Any] | None, text: str, prompt: bool
     ) -> None:
         """Templates skip what they don't know without a word, which would train on half a row."""
+        marked, marks = list(messages), {}
         for index, message in enumerate(messages):
             # Finding the words proves little ("4" may be anywhere), except where the trials
             # have shown that the template renders such messages.
             role, said = message["role"], _said(message)
             tried = role in ("user", "assistant") or (role == "system" and index == 0)
-            if not said or (tried and said in text):
-                continue
-            marked = list(messages)
-            marked[index] = {**message, "content": _MARK}
-            if _MARK not in self._text(marked, tools, False):
-                raise RowError(
-                    f"the chat template leaves out message {index + 1} ({role}). {_REMEDY}"
-                )
+            if said and not (tried and said in text):
+                marks[index] = f"{_MARK}{index}x"
+                marked[index] = {**message, "content": marks[index]}
+        trial = self._text(marked, tools, False) if marks else ""
+        for index, mark in marks.items():
+            if mark not in trial:
+                what = f"message {index + 1} ({messages[index]['role']})"
+                raise RowError(f"the chat template leaves out {what}. {_REMEDY}")
         if tools and self._text(messages, None, prompt) == text:
             raise RowError(f"the chat template leaves out the list of tools. {_REMEDY}")
 

@@ -22,7 +22,7 @@ from trainworks.data.tokenizer import load_template
 from trainworks.data.vocabulary import Vocabulary
 from trainworks.errors import UserError
 
-_CHARACTERS_A_TOKEN = 256  # more than any token holds: past this, a row is too long unread
+_CHARACTERS_A_TOKEN = 256  # far above any average: past this, a row is dropped unread
 
 
 class Encoded(NamedTuple):
@@ -168,6 +168,13 @@ class Encoder:
     def _chat(self, chat: Chat) -> Encoded:
         content = _all_text(chat)
         check_text(content)
+        count, limit = (
+            len(chat.prompt) + max(map(len, [[], *chat.replies])),
+            self._config.max_length,
+        )
+        if len(content) > limit * _CHARACTERS_A_TOKEN or count > limit:
+            size = f"{len(content):,} characters in {count:,} turns"
+            raise Unusable(f"too long: {size}, and max_length is {limit}")
         if self._needs_composing(content):
             chat.prompt, chat.replies = composed(chat.prompt), composed(chat.replies)
             chat.tools = composed(chat.tools)
@@ -220,9 +227,6 @@ class Encoder:
             spans = [span for span, turn in own if turn.get("weight", 1)]
         else:
             text, spans = self._template.prompt(prompt, tools), []
-        if len(text) > self._config.max_length * _CHARACTERS_A_TOKEN:
-            limit = self._config.max_length
-            raise Unusable(f"too long: {len(text):,} characters, and max_length is {limit}")
         encode = self.vocabulary.encode_protected if protected else self.vocabulary.encode
         ids, spans, merged = encode(text, spans)
         if merged:

@@ -42,6 +42,7 @@ _EXPECTED = {
     "preference": "chosen and rejected",
     "prompts": "prompt, question, problem or messages",
 }
+_BESIDES_TEXT = {"tool_calls", "reasoning_content"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -255,7 +256,7 @@ def _chat(fields: Fields, prompt: list[Message], replies: list[list[Message]]) -
         answers = [turn for turn in reply if turn["role"] == "assistant" and turn.get("weight", 1)]
         if not answers:
             raise RowError("there is no assistant turn to train on")
-        if any(len(turn) == 2 and not turn["content"].strip() for turn in answers):
+        if not all(turn["content"].strip() or turn.keys() & _BESIDES_TEXT for turn in answers):
             raise RowError("an assistant turn is empty")
     system = fields.take("system")
     if system is not None and (system := as_text(system, "system")).strip():

@@ -113,7 +113,10 @@ class _Run:
         if self._kind != "text":
             rows = itertools.islice(_whole_rows(rows), limit)
         stops = self._strict and self._config.on_malformed == "stop"
-        for block in self._workers.blocks(rows, source.columns):
+        blocks = self._workers.blocks(rows, source.columns)
+        if self._kind == "text" and limit:  # a row at a time, to stop as soon as there is enough
+            blocks = (self._workers.encoder.block([row], source.columns) for row in rows)
+        for block in blocks:
             if stops and (malformed := [row for row in block.dropped if row.malformed]):
                 raise UserError(report.malformed_message(malformed, self._kind))
             ledger.add(block)

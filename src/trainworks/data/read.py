@@ -31,7 +31,9 @@ def read_rows(source: Source) -> Iterator[Row]:
             case "npy" | "bin":
                 yield from token_rows(file, source.dtype)
             case "text":
-                yield from text_rows(file, source.encoding, source.separator)
+                # Neither a shell nor an override turns \n into a line break.
+                separator = source.separator and source.separator.replace("\\n", "\n")
+                yield from text_rows(file, source.encoding, separator)
 
 
 def _format(file: Path, source: Source) -> Format:

@@ -65,7 +65,7 @@ def _width(path: Path, content: NDArray[Any]) -> str:
 def _numpy(path: Path) -> Iterator[NDArray[Any]]:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False).view(np.ndarray)
-    except (ValueError, EOFError) as error:
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
         raise UserError(f"{path} is not a whole array of token ids: {error}") from None
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise UserError(

@@ -7,13 +7,14 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from trainworks.config.data import DataConfig, Kind
 from trainworks.data.encode import Block, Encoder
 from trainworks.data.rows import Document, Row, TokenIds
+from trainworks.errors import UserError
 
 BLOCK_CHARACTERS = 2**18
 BLOCKS_IN_PROCESS = 16  # an input this small is done before workers would have started
@@ -49,12 +50,18 @@ class Workers:
             context = multiprocessing.get_context("spawn")  # forking a process with threads hangs
             self._pool = ProcessPoolExecutor(cores(), context, _start, self._arguments)
         pending: deque[Future[Block]] = deque()
-        for batch in itertools.chain(head, batches):
-            pending.append(self._pool.submit(_encode, batch, mapping))
-            if len(pending) > 4 * cores():
+        try:
+            for batch in itertools.chain(head, batches):
+                pending.append(self._pool.submit(_encode, batch, mapping))
+                if len(pending) > 4 * cores():
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        except BrokenExecutor:
+            raise UserError(
+                "A tokenizing process died. Give the job more memory or fewer cores. In a script "
+                'of your own, call prepare under `if __name__ == "__main__":`.'
+            ) from None
 
     def close(self) -> None:
         if self._pool:
