@@ -4,20 +4,20 @@ import contextvars
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from trainworks.errors import Interrupted, UserError
 from trainworks.flows.ensure import ensure, reuse
 from trainworks.flows.run import Run
 from trainworks.flows.server import configure_prefect
+from trainworks.stages.stage import Stage
 from trainworks.store.sync import tracked
 
 log = logging.getLogger(__name__)
 
 
-def drive(runs: Sequence[Run], *, prefect: bool = True, prefect_home: Path | None = None) -> None:
+def drive(runs: Sequence[Run], *, prefect: bool = True) -> None:
     """How each stage ended is in each run's record: one trial's failure doesn't stop the others."""
     store = runs[0].store
     with ExitStack() as stack:
@@ -25,13 +25,16 @@ def drive(runs: Sequence[Run], *, prefect: bool = True, prefect_home: Path | Non
         for run in runs:
             stack.enter_context(run.driven())
         # With nothing to schedule, a private Prefect server would only cost its start-up time.
-        pending = [run for run in runs if not _reuse_all(run) or "PREFECT_API_URL" in os.environ]
-        if pending and prefect:
-            configure_prefect(store, prefect_home)
-            _as_flows(pending)
-        else:
-            for run in pending:
-                _in_order(run)
+        shown = [run for run in runs if not _reuse_all(run) or os.environ.get("PREFECT_API_URL")]
+        if shown and prefect:
+            configure_prefect(store)
+            from trainworks.flows.pipeline import prefect_api
+
+            stack.enter_context(prefect_api())
+        with ThreadPoolExecutor(len(runs)) as pool:
+            each = _as_flow if prefect else _directly
+            for done in [pool.submit(contextvars.copy_context().run, each, run) for run in shown]:
+                done.result()
 
 
 def _reuse_all(run: Run) -> bool:
@@ -41,20 +44,36 @@ def _reuse_all(run: Run) -> bool:
     return len(run.artifacts) == len(run.stages)
 
 
-def _in_order(run: Run) -> None:
-    with suppress(UserError, Interrupted):
+def _directly(run: Run) -> None:
+    """The flow's graph on plain threads."""
+    futures: dict[str, Future[None]] = {}
+
+    def after_upstream(stage: Stage) -> None:
+        needed = stage.upstream(run.config)
+        wait([futures[name] for name in needed])
+        if all(name in run.artifacts for name in needed):
+            with suppress(UserError, Interrupted, OSError):
+                ensure(stage, run)
+
+    with ThreadPoolExecutor(len(run.stages)) as pool:
         for stage in run.stages:
-            ensure(stage, run)
+            if run.record.stages[stage.name].state not in ("failed", "cancelled"):
+                futures[stage.name] = pool.submit(after_upstream, stage)
+            else:
+                futures[stage.name] = pool.submit(lambda: None)
+        for future in futures.values():
+            future.result()
 
 
-def _as_flows(runs: Sequence[Run]) -> None:
-    from trainworks.flows.pipeline import prefect_api, run_as_flow
+def _as_flow(run: Run) -> None:
+    from trainworks.flows.pipeline import run_as_flow
 
-    with prefect_api(), ThreadPoolExecutor(len(runs)) as pool:
-        flows = [pool.submit(contextvars.copy_context().run, run_as_flow, run) for run in runs]
-        for run, flow in zip(runs, flows, strict=True):
-            error = flow.exception()
-            # Prefect only watches, so losing its server is no reason to lose the run.
-            if run.record.state == "running" and not run.cancelled:
-                log.warning("Prefect failed (%s). The run goes on without it.", error)
-                _in_order(run)
+    cause = "it stopped early"
+    try:
+        run_as_flow(run)
+    except Exception as error:
+        cause = str(error) or repr(error)
+    # Prefect only watches, so losing its server is no reason to lose the run.
+    if run.record.state == "running" and not run.cancelled:
+        log.warning("Prefect failed (%s). The run goes on without it.", cause)
+        _directly(run)

@@ -81,7 +81,7 @@ def _entry(stage: Stage, config: Config) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "cmd": f"{COMMAND} {stage.name}",
         "deps": list(dict.fromkeys([*inputs, *_files(stage, config), *_code(stage, config)])),
-        "params": [*shape, *stage.keys(config), *(["plugins"] if uses_code else [])],
+        "params": [*shape, *stage.keys(config), *(["plugins", "companions"] if uses_code else [])],
         "outs": [f"{OUTPUTS}/{stage.name}"],
     }
     if stage.name == "eval":

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from trainworks.config.section import plain
 from trainworks.errors import Interrupted, UserError
 from trainworks.flows.run import Run
 from trainworks.flows.supervise import POLL_SECONDS, Supervisor, stop_unless_shared
@@ -38,6 +39,7 @@ def identify(stage: Stage, run: Run) -> dict[str, Any]:
         "reads": run.outside.fingerprint(stage.reads(config)),
         "code": [sources.source_digest(name, Path(run.record.code)) for name in stage.code(config)],
         "facts": stage.facts(config),
+        "companions": plain(config.companions_of(stage.name), execution=False),
     }
 
 
@@ -90,7 +92,7 @@ def _make(stage: Stage, run: Run) -> None:
     run.note(stage.name, key=key)
     with _turn(stage, run.store.folder("work", stage.name, key), run):
         while not reuse(stage, run):
-            Supervisor(stage, run, _job(stage, identity, run)).see_through()
+            Supervisor(stage, run, new_job(stage, identity, run)).see_through()
 
 
 @contextmanager
@@ -111,7 +113,7 @@ def _turn(stage: Stage, work: Path, run: Run) -> Iterator[None]:
             turn.release()
 
 
-def _job(stage: Stage, identity: dict[str, Any], run: Run) -> Job:
+def new_job(stage: Stage, identity: dict[str, Any], run: Run) -> Job:
     key, record = make_key(identity), run.record
     old = run.store.find(stage.name, key)
     inputs = {}

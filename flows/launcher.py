@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 
 from trainworks.config.launcher import LauncherConfig, Request
 from trainworks.errors import UserError
-from trainworks.stages.job import Job
 from trainworks.store.artifacts import Store
 from trainworks.store.runs import try_lock
+
+# A function, and then its arguments.
+Call = tuple[Any, ...]
 
 
 class Status(NamedTuple):
@@ -38,8 +40,10 @@ class Launcher:
         """Raise `UserError` if such a job could never start."""
         raise NotImplementedError
 
-    def submit(self, job: Job, request: Request, attempt: Path, slot: int) -> str:
-        """Start a job that keeps its logs in `attempt`. Returns its id."""
+    def start(
+        self, work: Path, logs: Path, request: Request, code: str, call: Call, slot: int = 0
+    ) -> str:
+        """Submit `call` as the job of `work`, importing from `code`. Returns the job's id."""
         raise NotImplementedError
 
     def status(self, work: Path, *, fresh: bool = False) -> Status | None:

@@ -9,10 +9,8 @@ import psutil
 
 from trainworks.config.launcher import Request
 from trainworks.errors import UserError
-from trainworks.flows.launcher import PYTHON, Launcher, Status, shell_setup, submitit_folder
-from trainworks.flows.worker import run_rank
+from trainworks.flows.launcher import PYTHON, Call, Launcher, Status, shell_setup, submitit_folder
 from trainworks.memory import host
-from trainworks.stages.job import Job
 
 _NO_TIME_LIMIT = 60 * 24 * 3650  # submitit's local jobs always have one, in minutes
 
@@ -30,7 +28,9 @@ class LocalLauncher(Launcher):
                 f"{len(host.gpus())}. Use fewer ranks, launcher=slurm or launcher.gpus_per_node=0."
             )
 
-    def submit(self, job: Job, request: Request, attempt: Path, slot: int) -> str:
+    def start(
+        self, work: Path, logs: Path, request: Request, code: str, call: Call, slot: int = 0
+    ) -> str:
         import submitit
 
         gpus, count = list(host.gpus()), request.gpus_per_node
@@ -44,19 +44,19 @@ class LocalLauncher(Launcher):
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
         setup = [
-            f"exec >>{shlex.quote(str(attempt / 'launcher.out'))} 2>&1 </dev/null",
+            f"exec >>{shlex.quote(str(logs / 'launcher.out'))} 2>&1 </dev/null",
             "trap '' INT",  # Ctrl-C is the driver's to handle: another run may share this job
             "trap : EXIT",  # keeps the shell alive, whose process id submitit takes as the job's
-            *shell_setup(job.code, request, variables),
+            *shell_setup(code, request, variables),
         ]
-        executor = submitit.LocalExecutor(submitit_folder(attempt), python=PYTHON)
+        executor = submitit.LocalExecutor(submitit_folder(logs), python=PYTHON)
         executor.update_parameters(
             tasks_per_node=request.ranks,
             timeout_min=_NO_TIME_LIMIT,
             stderr_to_stdout=True,
             setup=setup,
         )
-        return executor.submit(run_rank, str(job.work), str(attempt)).job_id
+        return executor.submit(*call).job_id
 
     def status(self, work: Path, *, fresh: bool = False) -> Status | None:
         processes = _processes(work)
@@ -70,20 +70,17 @@ class LocalLauncher(Launcher):
 
 
 def _processes(work: Path) -> dict[int, tuple[psutil.Process, list[str]]]:
-    """submitit's shell, controller and tasks for a work folder: each names it in its command."""
+    """submitit's shell, controller and tasks for a work folder, which each of them names."""
     found, folder = {}, str(work / "attempts")
+    quoted = shlex.quote(folder).strip("'")
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             command = process.cmdline()
-            if "submitit.local._local" in command or "submitit.core._submit" in command:
+            if {"submitit.local._local", "submitit.core._submit"} & set(command):
                 mine = command[-1].startswith(folder)
             else:
-                quoted = shlex.quote(folder).strip("'")
-                mine = (
-                    len(command) == 3
-                    and "submitit.local._local" in command[2]
-                    and quoted in command[2]
-                )
+                script = command[2] if command[1:2] == ["-c"] and command[2:] else ""
+                mine = script.startswith("exec >>") and quoted in script
             if mine:
                 found[process.pid] = (process, command)
     return found

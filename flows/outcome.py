@@ -1,6 +1,7 @@
 """How each rank of a job ended, and which of their errors the user should see."""
 
 import re
+import shutil
 import time
 import traceback
 from pathlib import Path
@@ -15,6 +16,9 @@ Outcome = Literal["started", "finished", "interrupted", "refused", "crashed"]
 
 # What a rank says when it is another rank that failed.
 _ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|DistBackendError|DistNetworkError|NCCL")
+
+_FULL = re.compile(r"No space left|quota exceeded")
+_NEARLY_FULL = 2**20
 
 
 class JobFailed(UserError):
@@ -37,6 +41,11 @@ def outcomes(attempt: Path) -> list[dict[str, Any]]:
 def explain(attempt: Path, ending: str | None) -> Exception:
     """The cause of a job's failure: the first error that isn't an echo of another rank's."""
     notes, logs = outcomes(attempt), f"Its logs are in {attempt}."
+    full = any(_FULL.search(entry["message"]) for entry in notes)
+    if full or shutil.disk_usage(attempt).free < _NEARLY_FULL:  # then a rank can leave no note
+        return UserError(
+            f"The disk is full at {attempt.parents[2]}. Free some space and run it again."
+        )
     for entry in notes:
         if entry["outcome"] == "refused":
             return UserError(entry["message"])

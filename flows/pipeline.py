@@ -46,9 +46,10 @@ def run_stages(run: Run) -> dict[str, Any]:
         run.request_cancel()
         wait(list(futures.values()))
         raise
-    run.close()
+    stages = run.record.stages.items()
+    if any(stage.state in ("failed", "cancelled") for _, stage in stages):
+        run.close()
     if run.record.state != "done":
-        stages = run.record.stages.items()
         raise UserError("; ".join(f"{n} {s.state}: {s.detail}" for n, s in stages if s.detail))
     return result(run.store, run.record)
 

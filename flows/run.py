@@ -14,6 +14,7 @@ from trainworks.config.root import Config
 from trainworks.config.section import plain
 from trainworks.data.sources import local_files
 from trainworks.errors import UserError, suggestion
+from trainworks.flows.companions import companion_request
 from trainworks.flows.launcher import Launcher
 from trainworks.flows.local import LocalLauncher
 from trainworks.flows.slurm import SlurmLauncher
@@ -79,6 +80,9 @@ class Run:
     def check_requests(self) -> None:
         """Refuse now what the launcher would refuse only after earlier stages had run."""
         requests = {stage.request(self.config): stage.name for stage in reversed(self.stages)}
+        for name, companion in self.config.companions.items():
+            if companion.stage in self.record.stages:
+                requests[companion_request(self.config, companion)] = name
         for request, name in requests.items():
             self.launcher.check(name, request)
 

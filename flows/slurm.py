@@ -10,13 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from trainworks.config.launcher import Request
 from trainworks.errors import UserError
 from trainworks.files import value_digest
-from trainworks.flows.launcher import PYTHON, Launcher, Status, shell_setup, submitit_folder
-from trainworks.stages.job import Job
+from trainworks.flows.launcher import PYTHON, Call, Launcher, Status, shell_setup, submitit_folder
 
 log = logging.getLogger(__name__)
 
@@ -58,15 +56,9 @@ class SlurmLauncher(Launcher):
                 f"Change the launcher settings, or launcher.stages.{name} alone."
             ) from None
 
-    def submit(self, job: Job, request: Request, attempt: Path, slot: int) -> str:
-        from trainworks.flows.worker import run_rank
-
-        return self.queue(
-            job.work, attempt, request, job.code, run_rank, str(job.work), str(attempt)
-        )
-
-    def queue(self, work: Path, logs: Path, request: Request, code: str, *call: Any) -> str:
-        """Submit a function and its arguments as the job of `work`."""
+    def start(
+        self, work: Path, logs: Path, request: Request, code: str, call: Call, slot: int = 0
+    ) -> str:
         import submitit
 
         options = sbatch_options(request)

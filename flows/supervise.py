@@ -10,7 +10,7 @@ from trainworks.files import Tail
 from trainworks.flows.outcome import explain
 from trainworks.flows.requeue import CANCELLED, SLICES
 from trainworks.flows.run import Run
-from trainworks.flows.worker import MESSAGES
+from trainworks.flows.worker import MESSAGES, run_rank
 from trainworks.stages.job import Job
 from trainworks.stages.stage import Stage
 from trainworks.store.artifacts import MANIFEST
@@ -59,18 +59,10 @@ class Supervisor:
 
     def _submit(self, slot: int) -> tuple[str, Path]:
         self._check_cancel()
-        earlier = Job.load(self.work) if (self.work / "job.json").exists() else None
-        if earlier is not None and earlier.replaces == self.job.replaces and self.job.has_begun():
-            self.job = replace(self.job, making=earlier.making)
-        else:
-            self.job.clear_progress()
-            (self.work / "usage.jsonl").unlink(missing_ok=True)
-        self.job.save()
-        attempt = self.work / "attempts" / str(len(attempts(self.work)) + 1)
-        attempt.mkdir(parents=True)
+        self.job, attempt = open_attempt(self.job)
         self._note(making=self.job.making, started=time.time())
-        request = self.stage.request(self.run.config)
-        return self.launcher.submit(self.job, request, attempt, slot), attempt
+        request, call = self.stage.request(self.run.config), (run_rank, self.work, attempt)
+        return self.launcher.start(self.work, attempt, request, self.job.code, call, slot), attempt
 
     def _follow(self, attempt: Path) -> bool:
         messages = Tail(attempt / MESSAGES)
@@ -106,6 +98,20 @@ class Supervisor:
         if self.run.cancelled:
             self._note(detail="stopping")
             raise Interrupted(stop_unless_shared(self.run, self.work))
+
+
+def open_attempt(job: Job) -> tuple[Job, Path]:
+    """Freeze `job`, as the sequel of any unfinished one. Also returns a folder for its logs."""
+    earlier = Job.load(job.work) if (job.work / "job.json").exists() else None
+    if earlier is not None and earlier.replaces == job.replaces and job.has_begun():
+        job = replace(job, making=earlier.making)
+    else:
+        job.clear_progress()
+        (job.work / "usage.jsonl").unlink(missing_ok=True)
+    job.save()
+    attempt = job.work / "attempts" / str(len(attempts(job.work)) + 1)
+    attempt.mkdir(parents=True)
+    return job, attempt
 
 
 def attempts(work: Path) -> list[Path]:

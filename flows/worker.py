@@ -1,15 +1,17 @@
 """What runs inside a job, once on each rank."""
 
-import errno
 import logging
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 from filelock import FileLock
@@ -17,8 +19,10 @@ from filelock import FileLock
 from trainworks.config.extensions import load_plugins
 from trainworks.errors import Interrupted, UserError
 from trainworks.files import append_line
+from trainworks.flows.companions import await_addresses, companions
 from trainworks.flows.outcome import note, outcomes
-from trainworks.flows.requeue import count_slice, requeue_self
+from trainworks.flows.requeue import SLICES, count_slice, requeue_self
+from trainworks.flows.run import LAUNCHERS
 from trainworks.flows.usage import record_usage
 from trainworks.plugins.sources import use_frozen
 from trainworks.stages.graph import STAGES
@@ -27,8 +31,20 @@ from trainworks.stages.job import Job
 MESSAGES = "messages.jsonl"
 
 
-def run_rank(work: str, attempt: str) -> None:
+def run_rank(work: Path, attempt: Path) -> None:
     """The function that submitit calls."""
+    on_slurm = take_place(attempt)
+    if not on_slurm and os.environ["WORLD_SIZE"] != "1":
+        threading.Thread(target=_die_with_peers, args=(attempt,), daemon=True).start()
+    if execute(work, attempt) == "interrupted" and on_slurm and os.environ["RANK"] == "0":
+        requeue_self(attempt)
+
+
+def take_place(attempt: Path) -> bool:
+    """Describe this task as torchrun would. Returns whether it runs under SLURM.
+
+    Ranks meet in a file, so a job on several nodes needs no address or free port.
+    """
     import submitit
 
     place = submitit.JobEnvironment()
@@ -37,13 +53,9 @@ def run_rank(work: str, attempt: str) -> None:
         RANK=str(place.global_rank),
         LOCAL_RANK=str(place.local_rank),
         WORLD_SIZE=str(place.num_tasks),
-        TRAINWORKS_RENDEZVOUS=str(Path(attempt) / f"rendezvous-{restarts}"),
+        TRAINWORKS_RENDEZVOUS=str(attempt / f"rendezvous-{restarts}"),
     )
-    local = place.cluster == "local"
-    if local and place.num_tasks > 1:
-        threading.Thread(target=_die_with_peers, args=(Path(attempt),), daemon=True).start()
-    if execute(Path(work), Path(attempt)) == "interrupted" and place.global_rank == 0 and not local:
-        requeue_self(Path(attempt))
+    return place.cluster == "slurm"
 
 
 def execute(work: Path, attempt: Path) -> str:
@@ -59,27 +71,31 @@ def execute(work: Path, attempt: Path) -> str:
         load_plugins(job.config)
         if rank == 0:
             with FileLock(work / "job.lock"):  # a second job for this key waits, then finds it done
-                _lead(job)
+                _lead(job, attempt)
         else:
+            await_addresses(job, attempt)
             STAGES[job.stage].run(job)
     except Interrupted as stop:
         note(attempt, rank, "interrupted", stop)
         return "interrupted"
     except Exception as error:
         _ignore_signals()
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            error = UserError(f"The disk is full ({error}). Free some space and run it again.")
-        with suppress(OSError):
-            note(attempt, rank, "refused" if isinstance(error, UserError) else "crashed", error)
-        traceback.print_exc()
-        os._exit(1)  # a clean exit would wait for collectives that will never finish
+        _fail(attempt, rank, error)
     finally:
         _ignore_signals()
     note(attempt, rank, "finished")
     return "finished"
 
 
-def _lead(job: Job) -> None:
+def _fail(attempt: Path, rank: int, error: Exception) -> NoReturn:
+    with suppress(OSError):
+        traceback.print_exception(error)
+    with suppress(OSError):
+        note(attempt, rank, "refused" if isinstance(error, UserError) else "crashed", error)
+    os._exit(1)  # a clean exit would wait for collectives that will never finish
+
+
+def _lead(job: Job, attempt: Path) -> None:
     stage, found = STAGES[job.stage], job.store.find(job.stage, job.key)
     if found is not None and found.id != job.replaces:
         return
@@ -88,7 +104,11 @@ def _lead(job: Job) -> None:
     for left in job.out.iterdir():  # `out` itself stays, as the sign that this work has begun
         shutil.rmtree(left) if left.is_dir() else left.unlink()
     _check_reads(job)
-    with record_usage(job.work / "usage.jsonl"):
+    launcher = LAUNCHERS[job.config.launcher.name](job.config.launcher, job.store)
+    with (
+        companions(job, attempt, launcher, partial(_fail, attempt, 0)),
+        record_usage(job.work / "usage.jsonl"),
+    ):
         metrics = stage.run(job)
     _check_reads(job)
     facts: dict[str, object] = {
@@ -136,13 +156,7 @@ def _die_with_peers(attempt: Path) -> None:
             alive = len(controller.children())
             ended = sum(o["outcome"] in ("finished", "interrupted") for o in outcomes(attempt))
             if alive + ended < ranks:
-                note(
-                    attempt,
-                    int(os.environ["RANK"]),
-                    "crashed",
-                    ConnectionError("Connection closed"),
-                )
-                os._exit(1)
+                _fail(attempt, int(os.environ["RANK"]), ConnectionError("Connection closed"))
 
 
 class _Messages(logging.Handler):
@@ -165,3 +179,10 @@ def _log_to(attempt: Path, rank: int) -> None:
     logger.addHandler(stream)
     if rank == 0:
         logger.addHandler(_Messages(attempt / MESSAGES))
+
+
+if __name__ == "__main__":  # under torchrun, from a launch script
+    work_folder, log_folder = map(Path, sys.argv[1:])
+    if os.environ.get("RANK", "0") == "0":  # whoever starts it again decides how often
+        (work_folder / SLICES).unlink(missing_ok=True)
+    sys.exit(execute(work_folder, log_folder) != "finished")

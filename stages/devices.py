@@ -17,7 +17,8 @@ def stage_device(config: Config, request: Request, *, look: bool = True) -> Devi
 
     if not request.gpus_per_node or config.launcher.device == "cpu":
         return "cpu"
-    if (not look and config.launcher.name == "slurm") or torch.cuda.is_available():
+    elsewhere = config.launcher.name == "slurm" or config.launcher.device == "cuda"
+    if (not look and elsewhere) or torch.cuda.is_available():
         return "cuda"
     problem = f"The job was given a GPU, but torch {torch.__version__} can't use it."
     if config.launcher.device == "cuda":

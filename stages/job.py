@@ -63,7 +63,9 @@ class Job:
         Returns what `make` returned.
         """
         store, kind = self.store, f"{self.stage}-pieces"
-        key = make_key([self.identity["version"], self.identity["code"], identity])
+        key = make_key(
+            [*(self.identity[name] for name in ("version", "code", "companions")), identity]
+        )
         with FileLock(store.folder("work", kind) / f"{key}.lock"):
             piece = None if self.replaces else store.find(kind, key)
             strict = self.config.store.rerun_on_source_change

@@ -31,10 +31,11 @@ sft:
 dpo:
   data: demo:pairs
   max_length: 96
-  steps: 40
+  steps: 30
   batch_size: 16
-  beta: 0.5
-  optimizer: {lr: 3.0e-5}
+  # Pushed much harder, DPO lowers the chosen answers' likelihood too, and accuracy falls.
+  beta: 2.0
+  optimizer: {lr: 1.0e-5}
 
 grpo:
   data: demo:questions

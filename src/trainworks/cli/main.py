@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from trainworks import __version__
-from trainworks.cli import config, data, run, workspace
+from trainworks.cli import cluster, config, data, results, run, watch, workspace
 from trainworks.errors import Interrupted, UserError
 
-COMMANDS = (run, config, data, workspace)
+COMMANDS = (run, config, data, workspace, cluster, watch, results)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -59,8 +59,9 @@ class Steps:
         )
 
 
-def progress_table(rows: Sequence[Row]) -> Table:
+def progress_table(rows: Sequence[Row], title: Text | None = None) -> Table:
     table = Table("stage", "state", "step", "loss", "tokens/s", "time left", "", box=None)
+    table.title, table.title_justify = title, "left"
     for row in rows:
         table.add_row(
             text(row.stage), text(row.state, STYLES.get(row.state, "dim")), *map(text, row[2:])

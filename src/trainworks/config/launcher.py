@@ -61,9 +61,12 @@ class LauncherConfig(Resources):
         layers = {"": self, "cpu.": self.cpu or Resources()}
         layers |= {f"stages.{stage}.": layer for stage, layer in self.stages.items()}
         for prefix, layer in layers.items():
-            for name in layer.given():
-                if self.name == "local" and name not in _ALSO_LOCAL:
-                    raise ConfigError(prefix + name, "applies to SLURM only. Add launcher=slurm.")
+            self.check_applies(prefix, layer)
+
+    def check_applies(self, prefix: str, resources: Resources) -> None:
+        for name in resources.given():
+            if self.name == "local" and name not in _ALSO_LOCAL:
+                raise ConfigError(prefix + name, "applies to SLURM only. Add launcher=slurm.")
 
     def resources(self, stage: str, *, computes: bool = True) -> Resources:
         """A stage's resources. One that `computes` runs a model, on GPUs if there are any."""
@@ -75,13 +78,30 @@ class LauncherConfig(Resources):
         return replace(Resources(), **values | own)  # type: ignore[arg-type]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Companion(Section):
+    """A server that runs for as long as a stage does. `{host}` and `{port}` say where to listen."""
+
+    stage: Literal["pretrain", "sft", "dpo", "grpo", "eval"]
+    command: tuple[str, ...]
+    resources: Resources = setting(Resources(), execution=True)
+    start_minutes: float = setting(30.0, above=0, execution=True)
+
+    def check(self) -> None:
+        if not any("{port}" in word for word in self.command):
+            raise ConfigError("command", "must be a list of words, one of which holds {port}.")
+        if self.resources.nodes not in (None, 1):
+            raise ConfigError("resources.nodes", "a companion runs on one node.")
+
+
 @dataclass(frozen=True)
 class Request:
-    """One job's shape: a task per rank, each with a GPU unless `gpus_per_node` is 0."""
+    """One job's shape: a task per rank, each with its GPUs unless `gpus_per_node` is 0."""
 
     resources: Resources
     ranks: int = 1
     nodes: int = 1
+    gpus_per_rank: int = 1
 
     @property
     def ranks_per_node(self) -> int:
@@ -89,4 +109,4 @@ class Request:
 
     @property
     def gpus_per_node(self) -> int:
-        return 0 if self.resources.gpus_per_node == 0 else self.ranks_per_node
+        return 0 if self.resources.gpus_per_node == 0 else self.ranks_per_node * self.gpus_per_rank

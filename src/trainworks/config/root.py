@@ -1,12 +1,12 @@
 """The whole configuration, and the rules that span stages."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.data import TokenizerConfig
 from trainworks.config.evaluation import EvalConfig
-from trainworks.config.launcher import LauncherConfig, Request, StageName
+from trainworks.config.launcher import Companion, LauncherConfig, Request, StageName
 from trainworks.config.model import ModelConfig
 from trainworks.config.section import Section, setting
 from trainworks.config.training import (
@@ -58,6 +58,7 @@ class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     eval: EvalConfig = EvalConfig()
     launcher: LauncherConfig = setting(LauncherConfig(), execution=True)
+    companions: dict[str, Companion] = field(default_factory=dict)
     tracking: TrackingConfig = setting(TrackingConfig(), execution=True)
     store: StoreConfig = setting(StoreConfig(), execution=True)
 
@@ -66,6 +67,9 @@ class Config(Section):
         """The pipeline's training stages, each after the one that it starts from."""
         names = sorted((n for n in TRAINING if n in self.pipeline), key=self._depth)
         return {name: getattr(self, name) for name in names}
+
+    def companions_of(self, stage: str) -> dict[str, Companion]:
+        return {name: task for name, task in self.companions.items() if task.stage == stage}
 
     def parent(self, name: str) -> str | None:
         """The stage whose model `name` starts from, or None for the configured model."""
@@ -94,6 +98,12 @@ class Config(Section):
             raise ConfigError("model.pretrained", "is required. Give a hub id or a folder.")
         if self.model.pretrained is not None and self.tokenizer.path is not None:
             raise ConfigError("tokenizer.path", "a pretrained model keeps its own tokenizer.")
+        for name, companion in self.companions.items():
+            if not (name.isascii() and name.isidentifier() and name.islower()):
+                raise ConfigError(
+                    f"companions.{name}", "name it in lower-case letters, digits and _."
+                )
+            self.launcher.check_applies(f"companions.{name}.resources.", companion.resources)
         for name, stage in self.training.items():
             self._check_training(name, stage)
         if not self.training and self.eval.data is None and self.eval.pairs is None:

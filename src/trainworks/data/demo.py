@@ -1,7 +1,7 @@
 """The demo's task: adding two-digit numbers, column by column.
 
 Pretraining reads worked sums as plain text. SFT teaches the chat form, from a careless teacher
-who often drops the carry. DPO and GRPO then have that habit to remove. The held-out sums appear
+who usually drops the carry. DPO and GRPO then have that habit to remove. The held-out sums appear
 in no training file, in either order.
 """
 
@@ -15,7 +15,7 @@ from trainworks.files import write_atomic
 
 PREFIX = "demo:"
 HELD_OUT = 400
-SLIP_RATE = 0.45
+SLIP_RATE = 0.62
 
 Sum = tuple[int, int]
 

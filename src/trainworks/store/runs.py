@@ -52,7 +52,7 @@ class RunRecord:
     stages: dict[str, StageRecord]
     created: float = field(default_factory=time.time)
     group: str | None = None  # runs that the tracker shows as one pipeline, as DVC's stages are
-    driver_job: str | None = None  # the SLURM job that drives a submitted run
+    driver_job: str | None = None  # the folder of the SLURM job that drives a submitted run
 
     @staticmethod
     def new_id() -> str:
@@ -119,6 +119,18 @@ def find_run(store: Store, name: str | None) -> RunRecord:
     if name and len(ids) > 1:
         raise UserError(f"{name} matches several runs: {', '.join(ids[-5:])}.")
     return max((RunRecord.load(store, run) for run in ids[-50:]), key=lambda run: run.created)
+
+
+def all_runs(store: Store) -> list[RunRecord]:
+    """Oldest first."""
+    records = (RunRecord.load(store, run) for run in run_ids(store))
+    return sorted(records, key=lambda record: record.created)
+
+
+def latest_runs(store: Store) -> list[RunRecord]:
+    """The trials of the latest command."""
+    invocation = find_run(store, None).invocation
+    return [record for record in all_runs(store) if record.invocation == invocation]
 
 
 def try_lock(lock: BaseFileLock) -> bool:

@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 EVERY_SECONDS = 5
 LAST_WAIT_SECONDS = 120
 
+# A sync that fails is simply made again, so MLflow's own retries, of minutes, only get in the way.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
 
 def tracking_uri(record: RunRecord) -> str | None:
     """None stands for the home's own database."""
@@ -31,10 +37,6 @@ class Syncer:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._trackers: dict[tuple[str | None, str], Tracker] = {}
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
     def sync(self, run_id: str) -> None:
         """Bring MLflow up to date with a run. One process at a time writes, under a lock."""
@@ -51,6 +53,16 @@ class Syncer:
             self._trackers[target] = tracker
         if record.state != "running":
             (run_folder(self.store, run_id) / "tracked").touch()
+
+    def catch_up(self) -> dict[str, str]:
+        """Sync every run that is behind. Returns why, for those that failed."""
+        failures = {}
+        for run in self.behind():
+            try:
+                self.sync(run)
+            except Exception as error:
+                failures[run] = _brief(error)
+        return failures
 
     def behind(self) -> list[str]:
         """The runs that MLflow doesn't yet have whole."""
@@ -93,7 +105,7 @@ def tracked(store: Store, records: Sequence[RunRecord]) -> Iterator[None]:
                 logger.sync(last)
             ending.wait(EVERY_SECONDS)
         if reached and all(record.driver_job is None for record in records):
-            attempt(syncer.behind())
+            syncer.catch_up()
 
     thread = threading.Thread(target=keep_syncing, daemon=True)
     thread.start()

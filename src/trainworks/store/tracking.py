@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from trainworks.config.section import flatten
+from trainworks.errors import UserError
 from trainworks.files import Tail, value_digest
 from trainworks.store.artifacts import Store
 from trainworks.store.lineage import log_datasets, log_files, log_model
@@ -175,6 +176,17 @@ def own_database(store: Store) -> str:
         engine.dispose()
         draft.rename(path)
     return f"sqlite:///{path}"
+
+
+def describe_tracker(uri: str | None) -> str:
+    """Raises `UserError` if a tracker of the user's doesn't answer."""
+    if uri is None:
+        return "MLflow keeps its records in the home, on SQLite"
+    try:
+        MlflowClient(uri).search_experiments(max_results=1)
+    except Exception as error:
+        raise UserError(f"MLflow doesn't answer: {str(error)[:200]}") from None
+    return "your MLflow answers"
 
 
 def _ms(seconds: float) -> int:

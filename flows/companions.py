@@ -1,0 +1,134 @@
+"""Tasks that run beside a stage, such as a reward server.
+
+The stage's leading rank starts them, and holds a lock for as long as it wants them. So they end
+with it however it ends, and a requeued stage gets new ones.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainworks.config.launcher import Companion, Request
+from trainworks.config.root import Config
+from trainworks.errors import UserError
+from trainworks.files import write_atomic
+from trainworks.flows.launcher import Launcher
+from trainworks.stages.job import Job
+from trainworks.store.runs import is_held
+
+POLL_SECONDS = 0.25
+
+
+def _folders(job: Job, attempt: Path) -> dict[str, Path]:
+    start = f"{attempt.name}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    return {
+        name: job.work / "companions" / name / start for name in job.config.companions_of(job.stage)
+    }
+
+
+@contextmanager
+def companions(
+    job: Job, attempt: Path, launcher: Launcher, on_loss: Callable[[UserError], None]
+) -> Iterator[None]:
+    """On the leading rank: start the stage's companions, and keep them for the body's length."""
+    folders, done = _folders(job, attempt), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(4 * POLL_SECONDS):
+            try:
+                for name, folder in folders.items():
+                    _check_alive(name, folder, launcher)
+            except UserError as loss:
+                if not done.is_set():
+                    on_loss(loss)
+                return
+
+    with FileLock(attempt / "companions.lock"):
+        try:
+            for name, folder in folders.items():
+                _start(job, name, folder, attempt / "companions.lock", launcher)
+            await_addresses(job, attempt, lambda name: _check_alive(name, folders[name], launcher))
+            threading.Thread(target=watch, daemon=True).start()
+            yield
+        finally:
+            done.set()
+            for folder in folders.values():
+                launcher.cancel(folder)
+
+
+def await_addresses(job: Job, attempt: Path, check: Callable[[str], None] = lambda _: None) -> None:
+    """On every rank: set $TRAINWORKS_COMPANION_<NAME> to each companion's host:port."""
+    started = time.monotonic()
+    for name, folder in _folders(job, attempt).items():
+        patience = job.config.companions[name].start_minutes
+        while not (folder / "address").exists():
+            check(name)
+            if time.monotonic() - started > 60 * patience:
+                raise UserError(
+                    f"Companion {name} was not listening after {patience:g} minutes "
+                    f"(companions.{name}.start_minutes). Its logs are in {folder}."
+                )
+            time.sleep(POLL_SECONDS)
+        os.environ[f"TRAINWORKS_COMPANION_{name.upper()}"] = (folder / "address").read_text()
+
+
+def companion_request(config: Config, companion: Companion) -> Request:
+    """The launcher's resources under the companion's own, with as much time as its stage has."""
+    gpus = companion.resources.gpus_per_node or 0
+    defaults = config.launcher.resources("companion", computes=gpus > 0)
+    minutes = config.launcher.resources(companion.stage).minutes
+    given = {"minutes": minutes, **companion.resources.given()}
+    return Request(replace(defaults, **given), gpus_per_rank=gpus)  # type: ignore[arg-type]
+
+
+def _start(job: Job, name: str, folder: Path, lock: Path, launcher: Launcher) -> None:
+    companion, logs = job.config.companions[name], folder / "attempts" / "1"
+    logs.mkdir(parents=True, exist_ok=True)
+    call = (serve, folder, lock, companion.command, job.config.launcher.name == "slurm")
+    launcher.start(folder, logs, companion_request(job.config, companion), job.code, call)
+
+
+def _check_alive(name: str, folder: Path, launcher: Launcher) -> None:
+    if (folder / "exited").exists() or launcher.status(folder) is None:
+        code = (
+            f" with status {(folder / 'exited').read_text()}"
+            if (folder / "exited").exists()
+            else ""
+        )
+        raise UserError(f"Companion {name} ended{code}. Its logs are in {folder}.")
+
+
+def serve(folder: Path, lock: Path, command: tuple[str, ...], shared: bool) -> None:
+    """A companion's job. It leaves loopback only on a cluster, where the stage is elsewhere."""
+    host = socket.gethostbyname(socket.gethostname()) if shared else "127.0.0.1"
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        port = probe.getsockname()[1]
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the stage, which has the same limit, acts on it
+    words = [word.replace("{host}", host).replace("{port}", str(port)) for word in command]
+    try:
+        child = subprocess.Popen(words, process_group=0)
+    except OSError as error:
+        write_atomic(folder / "exited", str(error))
+        return
+    while child.poll() is None and is_held(lock) and not stopped.wait(POLL_SECONDS):
+        if not (folder / "address").exists():
+            with suppress(OSError), socket.create_connection((host, port), timeout=1):
+                write_atomic(folder / "address", f"{host}:{port}")
+    if child.poll() is not None:
+        write_atomic(folder / "exited", str(child.returncode))
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, number)
+            child.wait(10)

@@ -1,0 +1,93 @@
+"""Runs that go on after the command returns: their driver is itself a small job."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+
+from trainworks.config.launcher import LauncherConfig, Request, Resources
+from trainworks.errors import UserError
+from trainworks.flows.drive import drive
+from trainworks.flows.requeue import requeue_self
+from trainworks.flows.run import Run
+from trainworks.store.artifacts import Store
+from trainworks.store.runs import RunRecord, is_driven
+
+log = logging.getLogger(__name__)
+
+
+def driver_request(launcher: LauncherConfig) -> Request:
+    """Where CPU stages run, but with one core and little memory: the driver only waits."""
+    own = launcher.stages.get("driver", Resources())
+    resources = launcher.resources("driver", computes=False)
+    return Request(
+        replace(resources, cpus_per_rank=own.cpus_per_rank or 1, memory_gb=own.memory_gb or 2)
+    )
+
+
+def submit(runs: Sequence[Run]) -> None:
+    """Save the runs, whose config and code are already frozen, and start their driver."""
+    first, ids = runs[0], [run.record.id for run in runs]
+    work, on_slurm = first.folder / "driver", first.config.launcher.name == "slurm"
+    request = driver_request(first.config.launcher)
+    first.launcher.check("driver", request)
+    for run in runs:
+        first.store.folder("runs", run.record.id)
+        run.record.driver_job = str(work) if on_slurm else None
+        run.record.save(run.store)
+    work.mkdir()
+    if on_slurm:
+        call = (drive_submitted, str(first.store.home), *ids)
+        first.launcher.start(work, work, request, first.record.code, call)
+        return
+    path = os.pathsep.join(filter(None, [first.record.code, os.environ.get("PYTHONPATH")]))
+    with (work / "driver.out").open("a") as output:
+        driver = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(first.store.home), *ids],
+            env=os.environ | {"PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    while driver.poll() is None and not is_driven(first.store, ids[-1]):
+        time.sleep(0.05)
+    if driver.poll():
+        raise UserError(f"The driver did not start. See {work / 'driver.out'}.")
+
+
+def drive_submitted(home: str, *ids: str) -> None:
+    """At its time limit a driver requeues itself, and finds its stages' jobs again afterwards."""
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("trainworks").setLevel(logging.INFO)
+    store = Store(Path(home))
+    runs = [Run(store, RunRecord.load(store, run_id)) for run_id in ids]
+    os.chdir(runs[0].record.folder)
+    work = runs[0].record.driver_job
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if work is not None and requeue_self(Path(work)):
+            os._exit(0)
+        if number == signal.SIGTERM:
+            for run in runs:
+                run.request_cancel()
+
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, leave)
+    # A private Prefect server on a compute node is one that nobody could look at.
+    with ThreadPoolExecutor(1) as pool:
+        driving = pool.submit(drive, runs, prefect=bool(os.environ.get("PREFECT_API_URL")))
+        while not wait([driving], timeout=1).done:
+            pass
+        driving.result()
+
+
+if __name__ == "__main__":
+    drive_submitted(*sys.argv[1:])

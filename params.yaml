@@ -1,0 +1,268 @@
+# The current experiment. Edit it, or use `dvc exp run -S key=value`.
+pipeline:
+- pretrain
+- sft
+- dpo
+- grpo
+- eval
+seed: 0
+precision: fp32
+plugins: []
+model:
+  pretrained: null
+  spec:
+    family: llama
+    vocab_size: null
+    layers: 3
+    hidden_size: 64
+    mlp_size: 192
+    heads: 4
+    kv_heads: 4
+    head_size: 16
+    max_positions: 2048
+    rope_theta: 10000.0
+    norm_eps: 1.0e-05
+    attention_bias: false
+    mlp_bias: false
+    tie_embeddings: true
+    init_std: 0.02
+tokenizer:
+  path: null
+  vocab_size: 288
+  chat_template: null
+estimate:
+  memory_gb: null
+  margin: 0.1
+pretrain:
+  data: demo:text
+  max_length: 128
+  validation:
+    data: null
+    fraction: 0.02
+  on_malformed: stop
+  prompt_format: chat
+  special_text: text
+  unicode: nfc
+  fim:
+    rate: 0.0
+    spm_rate: 0.5
+    split: character
+  init: null
+  steps: 900
+  epochs: null
+  batch_size: 8
+  shuffle: true
+  validate_every: 300
+  optimizer:
+    name: adamw
+    lr: 0.003
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.1
+    clip: 1.0
+  schedule:
+    name: cosine
+    warmup: 0.05
+    floor: 0.1
+  lora:
+    rank: 0
+  checkpoint:
+    every: 100
+    keep: 2
+  parallel:
+    dp: null
+    tp: 1
+    ep: 1
+    pp: 1
+    cp: 1
+  micro_batch_tokens: null
+sft:
+  data: demo:chats
+  max_length: 96
+  validation:
+    data: null
+    fraction: 0.0
+  on_malformed: stop
+  prompt_format: chat
+  special_text: text
+  unicode: nfc
+  fim:
+    rate: 0.0
+    spm_rate: 0.5
+    split: character
+  init: null
+  steps: 400
+  epochs: null
+  batch_size: 24
+  shuffle: true
+  validate_every: 100
+  optimizer:
+    name: adamw
+    lr: 0.002
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.1
+    clip: 1.0
+  schedule:
+    name: cosine
+    warmup: 0.05
+    floor: 0.1
+  lora:
+    rank: 0
+  checkpoint:
+    every: 100
+    keep: 2
+  parallel:
+    dp: null
+    tp: 1
+    ep: 1
+    pp: 1
+    cp: 1
+  micro_batch_tokens: null
+dpo:
+  data: demo:pairs
+  max_length: 96
+  validation:
+    data: null
+    fraction: 0.0
+  on_malformed: stop
+  prompt_format: chat
+  special_text: text
+  unicode: nfc
+  fim:
+    rate: 0.0
+    spm_rate: 0.5
+    split: character
+  init: null
+  steps: 30
+  epochs: null
+  batch_size: 16
+  shuffle: true
+  validate_every: 100
+  optimizer:
+    name: adamw
+    lr: 1.0e-05
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.0
+    clip: 1.0
+  schedule:
+    name: cosine
+    warmup: 0.05
+    floor: 0.1
+  lora:
+    rank: 0
+  checkpoint:
+    every: 100
+    keep: 2
+  parallel:
+    dp: null
+    tp: 1
+    ep: 1
+    pp: 1
+    cp: 1
+  micro_batch_tokens: null
+  beta: 2.0
+grpo:
+  data: demo:questions
+  max_length: 96
+  validation:
+    data: null
+    fraction: 0.0
+  on_malformed: stop
+  prompt_format: chat
+  special_text: text
+  unicode: nfc
+  fim:
+    rate: 0.0
+    spm_rate: 0.5
+    split: character
+  init: null
+  steps: 60
+  epochs: null
+  batch_size: 8
+  shuffle: true
+  validate_every: 100
+  optimizer:
+    name: adamw
+    lr: 0.0001
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.0
+    clip: 1.0
+  schedule:
+    name: cosine
+    warmup: 0.05
+    floor: 0.1
+  lora:
+    rank: 0
+  checkpoint:
+    every: 100
+    keep: 2
+  parallel:
+    dp: null
+    tp: 1
+    ep: 1
+    pp: 1
+    cp: 1
+  micro_batch_tokens: null
+  group_size: 8
+  max_new_tokens: 28
+  temperature: 1.0
+  beta: 0.0
+  rewards:
+  - math
+eval:
+  data: demo:test_questions
+  max_length: 96
+  validation:
+    data: null
+    fraction: 0.0
+  on_malformed: stop
+  prompt_format: chat
+  special_text: text
+  unicode: nfc
+  fim:
+    rate: 0.0
+    spm_rate: 0.5
+    split: character
+  pairs: demo:test_pairs
+  limit: null
+  max_new_tokens: 28
+  samples: 4
+  batch_size: 100
+launcher:
+  partition: null
+  account: null
+  qos: null
+  constraint: null
+  nodes: null
+  gpus_per_node: null
+  gpu_type: null
+  gpu_syntax: null
+  cpus_per_rank: null
+  memory_gb: null
+  minutes: null
+  setup: null
+  name: local
+  device: auto
+  max_jobs: 2
+  max_stalls: 3
+  cpu: null
+  stages: {}
+companions: {}
+tracking:
+  uri: null
+  experiment: trainworks
+  tensorboard: false
+  wandb: false
+store:
+  rerun_on_source_change: false
