@@ -6,5 +6,5 @@ defaults:
   - optimizer@sft.optimizer: adamw
   - optimizer@dpo.optimizer: adamw
   - optimizer@grpo.optimizer: adamw
-  - recipe: demo
   - model: null
+  - recipe: demo

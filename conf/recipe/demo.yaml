@@ -1,5 +1,8 @@
 # @package _global_
 # All seven stages on a task that Trainworks makes up itself: two-digit addition.
+defaults:
+  - override /model: demo
+
 pipeline: [pretrain, sft, dpo, grpo, eval]
 precision: fp32
 
@@ -8,9 +11,6 @@ launcher:
 
 tokenizer:
   vocab_size: 288
-
-model:
-  spec: {layers: 3, hidden_size: 64, mlp_size: 192, heads: 4, kv_heads: 4, head_size: 16}
 
 pretrain:
   data: demo:text
