@@ -13,6 +13,7 @@ import numpy as np
 
 from trainworks.config.data import DataConfig, Kind
 from trainworks.data.chat import Span
+from trainworks.data.example import MESSAGES
 from trainworks.data.fim import Fim
 from trainworks.data.forms import interpret
 from trainworks.data.messages import composed
@@ -208,7 +209,8 @@ class Encoder:
         if self._kind == "prompts":
             if self._config.unicode == "nfc" and "answer" in chat.columns:
                 chat.columns["answer"] = composed(chat.columns["answer"])
-            trained, columns = bytearray(), json.dumps(chat.columns, default=str).encode() + b"\n"
+            stored = {**chat.columns, MESSAGES: chat.prompt}
+            trained, columns = bytearray(), json.dumps(stored, default=str).encode() + b"\n"
             if "answer" not in chat.columns:
                 self._notes["no_answer"] += 1
         key = _key(array.array("I", ids).tobytes() + trained)

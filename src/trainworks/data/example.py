@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]]
 
+# Where a prompt's stored columns keep its messages.
+MESSAGES = "trainworks.messages"
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -38,11 +41,13 @@ class Example:
 
     `columns` holds what a prompt's row hands to the rewards. `values` holds numbers for the
     objective, such as advantages; a batch joins them in the order of its examples.
+    `messages` is the chat that a prompt was rendered from.
     """
 
     segments: tuple[Segment, ...]
     columns: Mapping[str, Any] = field(default_factory=dict)
     values: Mapping[str, NDArray[np.floating[Any]]] = field(default_factory=dict)
+    messages: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
     def group(cls, prompt: Tokens, completions: Sequence[Tokens]) -> "Example":

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trainworks.config.data import Format, Source
 from trainworks.data import hub
-from trainworks.data.json_files import json_rows
-from trainworks.data.rows import Row
+from trainworks.data.json_files import json_rows, parse_json
+from trainworks.data.rows import Document, Row, RowError, shown
 from trainworks.data.sources import files_of, format_of, is_hub
 from trainworks.data.tables import arrow_rows, csv_rows, numbered
 from trainworks.data.text_files import open_bytes, open_text, text_rows
 from trainworks.data.token_files import token_rows
+from trainworks.errors import UserError
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:')
 
@@ -34,6 +36,27 @@ def read_rows(source: Source) -> Iterator[Row]:
                 # Neither a shell nor an override turns \n into a line break.
                 separator = source.separator and source.separator.replace("\\n", "\n")
                 yield from text_rows(file, source.encoding, separator)
+
+
+def read_records(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place and its columns, with a whole document as `text`. A bad row stops it."""
+    parts = []
+    for file, line, value in read_rows(source):
+        place = f"{file}, line {line}"
+        try:
+            record = parse_json(value) if isinstance(value, str) else value
+        except RowError as error:
+            record = error
+        if isinstance(record, RowError):
+            raise UserError(f"{place}: {record}.")
+        if isinstance(record, Document):
+            parts.append(record.text)
+            if not record.last:
+                continue
+            record, parts = {"text": "".join(parts)}, []
+        if not isinstance(record, dict):
+            raise UserError(f"{place}: a row should have named fields, got {shown(record)}.")
+        yield place, record
 
 
 def _format(file: Path, source: Source) -> Format:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainworks.config.data import Kind
-from trainworks.data.example import Example, Segment
+from trainworks.data.example import MESSAGES, Example, Segment
 from trainworks.errors import UserError
 from trainworks.files import file_digest, read_versioned, value_digest, write_versioned
 
@@ -70,7 +70,8 @@ class Shard:
         if self.kind != "prompts":
             return Example(tuple(segments))
         start, length = self._column_spans[index]
-        return Example(tuple(segments), json.loads(self._columns[start : start + length].tobytes()))
+        columns = json.loads(self._columns[start : start + length].tobytes())
+        return Example(tuple(segments), columns, messages=columns.pop(MESSAGES, ()))
 
     def largest(self) -> Example:
         return self[self._largest]
