@@ -39,7 +39,7 @@ def until(condition, seconds=300, what="the condition"):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return value
 
 

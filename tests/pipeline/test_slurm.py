@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,15 @@ def score(completion, row):
 def lab(new_workspace, cluster):
     user = new_workspace(**cluster)
     del user.env["PREFECT_API_URL"]  # the nodes can't reach it
-    yield user
-    user.shell("scancel", "--user=root")
+    return user
+
+
+@pytest.fixture(autouse=True)
+def idle_cluster(lab):
+    yield
+    lab.shell("scontrol", "update", "PartitionName=cpu", "State=UP")
+    lab.shell("scancel", "--user=root")
+    until(lambda: not squeue(lab), 60)
 
 
 def squeue(lab, states="PD,R,CG", name=""):
@@ -49,13 +57,13 @@ def squeue(lab, states="PD,R,CG", name=""):
 
 def hurry(lab):
     """Slurm holds a requeued job back for minutes."""
+    time.sleep(0.2)
     for job in squeue(lab, "PD"):
         lab.shell("scontrol", "update", f"jobid={job['id']}", "StartTime=now", check=False)
 
 
 def finished(lab):
-    until(lambda: hurry(lab) or lab.records()[-1].state != "running", 900)
-    until(lambda: not squeue(lab))
+    until(lambda: hurry(lab) or not squeue(lab), 900)
     return json.loads(lab.trainworks("status", "--json").stdout)
 
 
