@@ -72,6 +72,7 @@ SAVES = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "title.csv": "Export, May\n\n" + table(";", (" Question", "ANSWER ")) + ";\n",
     "named-title.csv": "Chat,\n" + table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "hint.csv": "sep=;\n" + table(";"),
 }
 

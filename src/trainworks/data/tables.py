@@ -35,7 +35,10 @@ def csv_rows(path: Path, encoding: str | None, mapping: dict[str, str]) -> Itera
         for name in names:
             if names.count(name) > 1 and fold(name) in _wanted(mapping):
                 raise UserError(f"{path}, line {line}: two columns are named {shown(name)}.")
+        fenced = head[0].startswith("```")  # copied from Markdown
         for line, cells in records:
+            if fenced and cells == ["```"]:
+                continue
             if isinstance(cells, RowError):
                 yield Row(str(path), line, cells)
             elif any(map(str.strip, cells[len(names) :])):
