@@ -224,6 +224,11 @@ def adopted(name: str, scratch: Path) -> Path:
     return scratch / "tokenizer"
 
 
+def others_cpu_seconds() -> float:
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(os.times()[:4])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
@@ -238,8 +243,11 @@ def main() -> None:
             command.add_argument("questions", type=Path)
             command.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    start, others = time.perf_counter(), others_cpu_seconds()
     with tempfile.TemporaryDirectory() as scratch:
         args.run(args, Path(scratch))
+    share = (others_cpu_seconds() - others) / (time.perf_counter() - start) / psutil.cpu_count()
+    print(f"Other work took {max(share, 0):.0%} of the machine meanwhile.")
 
 
 if __name__ == "__main__":
