@@ -1,6 +1,5 @@
 """`ensure`: the one way that any entry point gets a stage's artifact. It is safe to call twice."""
 
-import logging
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,7 +20,8 @@ from trainworks.store.artifacts import Artifact, make_key
 from trainworks.store.provenance import source_digest
 from trainworks.store.runs import try_lock
 
-log = logging.getLogger(__name__)
+# A job that fails is not submitted again for each trial of the sweep that wants it.
+_failures: dict[tuple[str, str, str], UserError] = {}
 
 
 def identify(stage: Stage, run: Run) -> dict[str, Any]:
@@ -51,9 +51,7 @@ def reuse(stage: Stage, run: Run) -> bool:
         return False
     run.artifacts[stage.name] = found
     if run.record.stages[stage.name].making == found.id and run.record.stages[stage.name].started:
-        run.note(
-            stage.name, state="done", detail=""
-        )  # made by this run, before its driver restarted
+        run.note(stage.name, state="done", detail="")  # this run made it
         return True
     changed = found.manifest["source"] != source_digest()
     detail = "made by other source code; see store.rerun_on_source_change" if changed else ""
@@ -78,21 +76,32 @@ def ensure(stage: Stage, run: Run) -> Artifact:
 
 def _usable(stage: Stage, key: str, run: Run) -> Artifact | None:
     found = run.store.find(stage.name, key)
-    if found is None or found.manifest["invocation"] == run.record.invocation:
-        return found
-    outdated = found.manifest["source"] != source_digest()
-    if stage.name in run.record.force or (outdated and run.config.store.rerun_on_source_change):
+    if found is None or found.id in run.record.remake:
         return None
-    return found
+    outdated = found.manifest["source"] != source_digest()
+    ours = found.id == run.record.stages[stage.name].making
+    return None if outdated and run.config.store.rerun_on_source_change and not ours else found
 
 
 def _make(stage: Stage, run: Run) -> None:
     identity = identify(stage, run)
     key = make_key(identity)
     run.note(stage.name, key=key)
+    # A trial with other resources or another layout may succeed where this one failed.
+    attempt = (run.record.invocation, key, repr((stage.request(run.config), _own(stage, run))))
     with _turn(stage, run.store.folder("work", stage.name, key), run):
         while not reuse(stage, run):
-            Supervisor(stage, run, new_job(stage, identity, run)).see_through()
+            if attempt in _failures:
+                raise _failures[attempt]
+            try:
+                Supervisor(stage, run, new_job(stage, identity, run)).see_through()
+            except UserError as failure:
+                _failures[attempt] = failure
+                raise
+
+
+def _own(stage: Stage, run: Run) -> object:
+    return getattr(run.config, stage.name, None) if stage.name in run.config.pipeline else None
 
 
 @contextmanager
@@ -126,7 +135,6 @@ def new_job(stage: Stage, identity: dict[str, Any], run: Run) -> Job:
         identity=identity,
         making=uuid.uuid4().hex,
         replaces=old.id if old else None,
-        invocation=record.invocation,
         config=run.config,
         inputs=inputs,
         models=record.models,

@@ -72,7 +72,7 @@ class Run:
             models=resolve_inputs(config, store).models,
             code=str(snapshot(store.folder("code"), code_sources(config))),
             commit=git_commit(),
-            force=list(force),
+            remake=[found.id for name in force for found in store.all(name)],
             stages={name: StageRecord() for name in names},
         )
         return cls(store, record)

@@ -61,6 +61,7 @@ def take_place(attempt: Path) -> bool:
 def execute(work: Path, attempt: Path) -> str:
     """Run this rank's part of the job in `work`, and note in `attempt` how it went."""
     rank = int(os.environ.get("RANK", 0))
+    sys.excepthook = lambda _, error, __: _fail(attempt, rank, error)  # the watchdog reports here
     try:
         _stop_on_signals()
         note(attempt, rank, "started")
@@ -87,7 +88,7 @@ def execute(work: Path, attempt: Path) -> str:
     return "finished"
 
 
-def _fail(attempt: Path, rank: int, error: Exception) -> NoReturn:
+def _fail(attempt: Path, rank: int, error: BaseException) -> NoReturn:
     with suppress(OSError):
         traceback.print_exception(error)
     with suppress(OSError):
@@ -111,12 +112,8 @@ def _lead(job: Job, attempt: Path) -> None:
     ):
         metrics = stage.run(job)
     _check_reads(job)
-    facts: dict[str, object] = {
-        "id": job.making,
-        "invocation": job.invocation,
-        "commit": job.commit,
-    }
-    facts |= {"metrics": metrics, "identity": job.identity, "inputs": job.inputs}
+    facts: dict[str, object] = {"id": job.making, "commit": job.commit, "metrics": metrics}
+    facts |= {"identity": job.identity, "inputs": job.inputs}
     job.store.publish(job.out, job.stage, job.key, facts)
     job.clear_progress()
 

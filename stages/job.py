@@ -27,7 +27,6 @@ class Job:
     identity: dict[str, Any]  # what the key hashes
     making: str  # the id of the artifact to be; the same across resumes
     replaces: str | None  # the id of an artifact that is being made again
-    invocation: str
     config: Config
     inputs: dict[str, dict[str, str]]  # name -> stage, key, id and part of the artifact
     models: dict[str, str]

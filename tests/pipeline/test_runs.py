@@ -60,6 +60,7 @@ def test_a_sweep_shares_upstream_stages_and_survives_a_failed_trial(new_workspac
     trials = [json.loads(line) for line in done.stdout.splitlines()]
     assert done.returncode == 1 and [t["state"] for t in trials] == ["done", "failed"] * 2
     counts = [len(user.jobs(stage)) for stage in ("estimate", "sft", "dpo")]
+    assert len(user.jobs("preprocess")) == 2  # the one that failed was not tried for each beta
     assert counts == [1, 1, 2] and "broken.jsonl" in trials[1]["errors"]["preprocess"]
     assert "dpo.beta " in done.stderr and "dpo/loss" in done.stderr
     compared = json.loads(user.trainworks("compare", "--json").stdout)["rows"]

@@ -51,8 +51,9 @@ class Steps:
         if not recent:
             return Row(name, stage.state, detail=detail)
         last, seconds = recent[-1], sum(line["seconds"] for line in recent)
+        loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
         return Row(
-            *(name, stage.state, f"{last['step']}/{last['steps']}", f"{last['loss']:.4f}"),
+            *(name, stage.state, f"{last['step']}/{last['steps']}", loss),
             f"{sum(line['tokens'] for line in recent) / seconds:,.0f}",
             duration((last["steps"] - last["step"]) * seconds / len(recent)),
             detail,

@@ -110,6 +110,10 @@ class Store:
             self._set_aside(self.path(stage, key), "damaged")
             return None
 
+    def all(self, stage: str) -> list[Artifact]:
+        found = (self.find(stage, path.name) for path in self.home.glob(f"artifacts/{stage}/*"))
+        return [artifact for artifact in found if artifact is not None]
+
     def publish(self, draft: Path, stage: str, key: str, facts: dict[str, Any]) -> Artifact:
         """Turn a finished folder into the artifact of `key`, in place of any earlier one."""
         (draft / MANIFEST).unlink(missing_ok=True)

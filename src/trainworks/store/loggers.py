@@ -46,7 +46,8 @@ class Loggers:
             return []
         folder = self.store.path if entry.state == "done" else self.store.work
         path = folder(stage, entry.key) / "metrics.jsonl"
-        return self._tails.setdefault(str(path), Tail(path)).read()
+        lines = self._tails.setdefault(str(path), Tail(path)).read()
+        return [{k: v for k, v in line.items() if v is not None} for line in lines]
 
     def _send(self, name: str, stage: str, line: dict[str, Any] | None) -> None:
         try:

@@ -21,8 +21,9 @@ _PACKAGES = ("trainworks", "torch", "numpy", "transformers", "tokenizers", "safe
 def _source_files() -> dict[str, Path]:
     root, found = Path(trainworks.__file__).parent, {}
     for folder, _, names in os.walk(root, followlinks=True):
-        for path in (Path(folder, name) for name in names if name.endswith((".py", ".yaml"))):
-            found[path.relative_to(root).as_posix()] = path
+        for path in (Path(folder, name) for name in names if not name.startswith(".")):
+            if path.parent.name != "__pycache__":
+                found[path.relative_to(root).as_posix()] = path
     return found
 
 

@@ -40,7 +40,7 @@ class StageRecord:
 @dataclass
 class RunRecord:
     id: str
-    invocation: str  # shared by the trials of a sweep, so that --force remakes a stage once
+    invocation: str  # shared by the trials of a sweep
     folder: str  # the current folder, which relative paths in the config start from
     overrides: list[str]
     config: dict[str, Any]
@@ -48,7 +48,7 @@ class RunRecord:
     models: dict[str, str]  # hub ids and folders, as they were resolved
     code: str  # the snapshot that jobs import
     commit: str | None
-    force: list[str]
+    remake: list[str]  # the ids of the artifacts that --force rules out
     stages: dict[str, StageRecord]
     created: float = field(default_factory=time.time)
     group: str | None = None  # runs that the tracker shows as one pipeline, as DVC's stages are

@@ -150,7 +150,9 @@ class Tracker:
     def _log_lines(self, run: str, lines: Iterator[tuple[int, str, dict[str, float]]]) -> None:
         batch: list[Metric] = []
         for step, prefix, line in lines:
-            values = ((k, v) for k, v in line.items() if k not in ("time", "steps"))
+            values = (
+                (k, v) for k, v in line.items() if k not in ("time", "steps") and v is not None
+            )
             batch += [Metric(prefix + k, v, _ms(line["time"]), step) for k, v in values]
             if len(batch) > _BATCH:
                 self.client.log_batch(run, batch)
