@@ -1,6 +1,5 @@
 """Estimate: a plan that fits in memory for each training stage, or a refusal before any queues."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,7 @@ from trainworks.stages.devices import rank_memory, stage_device
 from trainworks.stages.job import Job
 from trainworks.stages.outside import Reads
 from trainworks.stages.stage import DATA_FIELDS, Input, Stage, keys_of
-from trainworks.stages.start import starting_spec
-
-log = logging.getLogger(__name__)
+from trainworks.stages.start import check_positions, starting_spec
 
 PLAN_VERSION = 1
 
@@ -27,6 +24,7 @@ PLAN_VERSION = 1
 _NO_MEMORY = (
     *DATA_FIELDS,
     *("steps", "epochs", "shuffle", "validate_every", "schedule", "temperature", "rewards"),
+    "router",
     *(f"optimizer.{name}" for name in ("lr", "betas", "eps", "weight_decay", "clip")),
 )
 
@@ -40,7 +38,8 @@ class Estimate(Stage):
         return {part: Input("preprocess", part) for part in parts}
 
     def keys(self, config: Config) -> list[str]:
-        keys = ["precision", "model.pretrained", "model.spec", *keys_of(config, "estimate")]
+        keys = ["precision", "model.pretrained", "model.spec", "model.operators"]
+        keys += keys_of(config, "estimate")
         for name in config.training:
             keys += keys_of(config, name, (*_NO_MEMORY, "beta") if name == "dpo" else _NO_MEMORY)
             keys += [f"{name}.parallel", f"{name}.micro_batch_tokens"]
@@ -78,8 +77,7 @@ class Estimate(Stage):
             shards = [job.input(name) / "train", *job.input(name).glob("validation/*")]
             largest = max((Shard(path).largest() for path in shards), key=lambda row: row.size)
             worst = OBJECTIVES[type(stage)].worst_case(stage, largest)
-            if min(worst.size, stage.max_length) > spec.max_positions:
-                log.warning("%s has rows past the model's %d positions.", name, spec.max_positions)
+            check_positions(name, spec, worst)
             told = config.estimate.memory_gb is not None
             device = stage_device(config, config.request(name), look=not told)
             precision = choose_precision(config.precision, device)
@@ -87,7 +85,12 @@ class Estimate(Stage):
             chosen = choose_plan(
                 name,
                 Workload(spec, stage, worst, job.input("tokenizer")),
-                Plan(device=device, precision=precision, parallel=stage.parallel),
+                Plan(
+                    device=device,
+                    precision=precision,
+                    parallel=stage.parallel,
+                    operators=config.model.operators,
+                ),
                 limit,
             )
             content = {"plan": plain(chosen.plan), "phases": chosen.phases, "usable_bytes": limit}

@@ -53,6 +53,8 @@ class Training(Stage):
             tokenizer=job.input("tokenizer"),
             work=job.work,
             out=job.out,
+            base=None if "model" in job.inputs else job.config.model.pretrained,
+            plugins=job.config.plugins,
         )
         with join(run.plan.device) as world:
             if world.leads:

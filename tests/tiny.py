@@ -13,7 +13,7 @@ from trainworks.config.data import DataConfig, TokenizerConfig
 from trainworks.config.parse import parse
 from trainworks.config.plan import Plan
 from trainworks.config.training import PretrainConfig, SftConfig
-from trainworks.model.families import hub_name
+from trainworks.model.layout import layout
 from trainworks.parallel.world import World
 from trainworks.train.loop import Trainer
 from trainworks.train.metrics import read_metrics
@@ -51,7 +51,10 @@ def llama(vocab_size=97, **settings):
 
 
 def gradients(model):
-    return {hub_name(name): parameter.grad for name, parameter in model.named_parameters()}
+    """Under the names that an export gives the weights."""
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    groups = (group for group in layout(model.spec) if group.parts.keys() <= grads.keys())
+    return {name: grad for group in groups for name, grad in group.store(grads).items()}
 
 
 def hub_gradients(model):

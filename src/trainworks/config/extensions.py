@@ -41,6 +41,8 @@ def load_plugins(config: Config) -> Config:
         for use in _uses(config, config.pipeline):
             key = use.key
             use.registry.check(use.name)
+            if use.verify:
+                use.verify(use.registry.get(use.name))
     except UserError as error:
         raise ConfigError(key, str(error)) from None
     return config

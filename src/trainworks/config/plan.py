@@ -16,6 +16,7 @@ class Plan(Section):
 
     device: Device = "cpu"
     precision: Precision = "fp32"
+    operators: Literal["fast", "plain"] = "fast"
     parallel: ParallelConfig = ParallelConfig()
     micro_batch_tokens: int = setting(2048, least=1)
     rollout_prompts: int = setting(8, least=1)

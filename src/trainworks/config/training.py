@@ -1,51 +1,57 @@
 """Settings that the training stages share, and those of pretraining and SFT."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from trainworks.config.data import DataConfig, Kind
 from trainworks.config.section import Section, setting
+from trainworks.config.tuning import LoraConfig, PretrainRouterConfig, RouterConfig
 from trainworks.errors import ConfigError
+from trainworks.plugins import OPTIMIZERS, SCHEDULES, Use
+
+OPTIMIZERS.provide({"adamw": "trainworks.train.optimizer:adamw"})
+SCHEDULES.provide({"cosine": "trainworks.train.optimizer:cosine"})
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
     """`weight_decay` applies to matrices only; `clip` bounds the global gradient norm."""
 
-    name: Literal["adamw"] = "adamw"
+    name: str = "adamw"
     lr: float = setting(1e-5, least=0)
     betas: tuple[float, float] = (0.9, 0.95)
     eps: float = setting(1e-8, above=0)
     weight_decay: float = setting(0.0, least=0)
     clip: float | None = setting(1.0, above=0)
+    options: dict[str, Any] = field(default_factory=dict)  # for a plug-in
 
     def check(self) -> None:
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError("betas", f"each must be in [0, 1), got {list(self.betas)}.")
+        if self.options and OPTIMIZERS.is_built_in(self.name):
+            raise ConfigError("options", f"are for a plug-in, and {self.name} takes none.")
+
+    def uses(self) -> Iterator[Use]:
+        yield Use("name", OPTIMIZERS, self.name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig(Section):
     """`warmup` is a share of the steps, and `floor` a share of the peak learning rate."""
 
-    name: Literal["cosine"] = "cosine"
+    name: str = "cosine"
     warmup: float = setting(0.05, least=0, most=1)
     floor: float = setting(0.1, least=0, most=1)
+
+    def uses(self) -> Iterator[Use]:
+        yield Use("name", SCHEDULES, self.name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Section):
     every: int = setting(100, least=1)
     keep: int = setting(2, least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoraConfig(Section):
-    rank: int = setting(0, least=0)
-
-    def check(self) -> None:
-        if self.rank:
-            raise ConfigError("rank", "LoRA is not supported. Leave it at 0 to train all weights.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +94,7 @@ class TrainConfig(DataConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     lora: LoraConfig = LoraConfig()
+    router: RouterConfig = RouterConfig()
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), execution=True)
     parallel: ParallelConfig = setting(ParallelConfig(), execution=True)
     micro_batch_tokens: int | None = setting(None, least=1, execution=True)
@@ -110,6 +117,8 @@ class TrainConfig(DataConfig):
 @dataclass(frozen=True, kw_only=True)
 class PretrainConfig(TrainConfig):
     kind: ClassVar[Kind] = "text"
+
+    router: PretrainRouterConfig = PretrainRouterConfig()
 
 
 @dataclass(frozen=True, kw_only=True)

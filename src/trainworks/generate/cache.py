@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainworks.config.model import ModelSpec
-from trainworks.model.attention import Attend
+from trainworks.model.attention import Attend, Rule
 
 
 class GroupCache:
@@ -20,12 +20,12 @@ class GroupCache:
         self, spec: ModelSpec, lengths: Sequence[int], group: int, new_tokens: int, like: Tensor
     ) -> None:
         self.prompts, self.group, longest = len(lengths), group, max(lengths)
-        start = (spec.layers, 2, self.prompts, spec.kv_heads)
+        start = (spec.slots, 2, self.prompts, spec.kv_heads)
         self.shared = like.new_zeros(*start, longest, spec.head_size)
         self.own = like.new_zeros(*start, group, new_tokens, spec.head_size)
         self.lengths = torch.tensor(lengths, device=like.device)
         self.absent = torch.arange(longest, device=like.device) >= self.lengths[:, None]
-        self.slots = torch.tensor(
+        self.places = torch.tensor(
             [(prompt, at) for prompt, length in enumerate(lengths) for at in range(length)],
             device=like.device,
         ).T
@@ -39,19 +39,19 @@ class GroupCache:
     def recording(self, attend: Attend) -> Attend:
         """`attend`, also keeping the keys and values of the prompts that pass through it."""
 
-        def record(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            prompt, position = self.slots
-            keys, values = self.shared[layer]
+        def record(slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+            prompt, position = self.places
+            keys, values = self.shared[slot]
             keys[prompt, :, position], values[prompt, :, position] = k, v
-            return attend(layer, q, k, v)
+            return attend(slot, q, k, v, rule)
 
         return record
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """Attend from one new token of each live sequence."""
         prompt, member = self.live // self.group, self.live % self.group
-        shared_keys, shared_values = self.shared[layer]  # [prompts, kv, longest, size]
-        keys, values = self.own[layer, ..., : self.filled + 1, :]  # [prompts, kv, group, new, size]
+        shared_keys, shared_values = self.shared[slot]  # [prompts, kv, longest, size]
+        keys, values = self.own[slot, ..., : self.filled + 1, :]  # [prompts, kv, group, new, size]
         keys[prompt, :, member, -1], values[prompt, :, member, -1] = k, v
 
         kv_heads, size = k.shape[1:]
@@ -59,10 +59,21 @@ class GroupCache:
         queries[prompt, :, member] = q.unflatten(1, (kv_heads, -1)) * size**-0.5
         # All of a group's queries meet the prompt's keys in one matrix product.
         on_prompt = queries.flatten(2, 3) @ shared_keys.mT
-        on_prompt.masked_fill_(self.absent[:, None, None], -torch.inf)
         scores = torch.cat([on_prompt, (queries @ keys.mT).flatten(2, 3)], dim=-1)
+        if rule.cap:
+            scores = (scores / rule.cap).tanh() * rule.cap
+        scores.masked_fill_(self._hidden(rule.window)[:, None, None], -torch.inf)
         weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
         to_prompt, to_own = weights.split([on_prompt.shape[-1], self.filled + 1], dim=-1)
         mixed = to_own.unflatten(2, (self.group, -1)) @ values
         mixed += (to_prompt @ shared_values).view_as(mixed)
         return mixed[prompt, :, member].flatten(1, 2)
+
+    def _hidden(self, window: int | None) -> Tensor:
+        """[prompts, keys]: which of a prompt's keys, and then of its own, a new token can't see."""
+        longest, device = self.absent.shape[1], self.absent.device
+        own = torch.arange(self.filled + 1, device=device).expand(self.prompts, -1)
+        shared = torch.arange(longest, device=device) - self.lengths[:, None]
+        behind = self.filled - torch.cat([shared, own], dim=1)
+        absent = torch.cat([self.absent, own < 0], dim=1)
+        return absent | (behind >= window) if window else absent

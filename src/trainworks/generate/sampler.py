@@ -10,7 +10,6 @@ from torch import Tensor
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example, Segment, Tokens
 from trainworks.generate.cache import GroupCache
-from trainworks.model.attention import segment_attention
 from trainworks.model.decoder import Decoder
 
 
@@ -64,7 +63,7 @@ class Sampler:
         batch = Batch([Example((Segment.of(p, trained=False),)) for p in prompts], weight.device)
         lengths = [span.length for span in batch.spans]
         cache = GroupCache(model.spec, lengths, self.group, self.max_new_tokens, weight)
-        attend = cache.recording(segment_attention(batch.spans, weight.device, weight.dtype))
+        attend = cache.recording(model.attention(batch.spans, weight.dtype))
         last = model.hidden(batch.tokens, batch.positions, attend, cache.lengths.cumsum(0) - 1)
         return cache, model.logits(last).repeat_interleave(self.group, dim=0)
 

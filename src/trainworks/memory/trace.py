@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from trainworks.config.model import ModelSpec
+from trainworks.config.model import Layer, ModelSpec
 from trainworks.config.plan import Plan
 from trainworks.config.training import TrainConfig
 from trainworks.data.example import Example
@@ -21,8 +21,8 @@ from trainworks.train.optimizer import allocate_state, build_optimizer
 from trainworks.train.run import OBJECTIVES
 from trainworks.train.step import accumulate, update
 
-# Deeper models are traced at two depths: from here on, each phase's peak grows evenly per layer.
-SHALLOW, DEEP = 3, 4
+# Deeper models are traced shallow: from this depth on, each phase's peak grows evenly per layer.
+SHALLOW = 3
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,24 @@ class Workload:
 
 def peak_bytes(workload: Workload, plan: Plan) -> dict[str, int]:
     """The most that tensors hold in each phase of a step. Phases that don't occur are absent."""
-    layers = workload.spec.layers
-    if layers <= SHALLOW + DEEP:
+    spec = workload.spec
+    kinds: dict[Layer, list[int]] = {}
+    for index in range(spec.layers):
+        kinds.setdefault(spec.layer(index), []).append(index)
+    kept = {*range(SHALLOW - 1), spec.layers - 1, *(indices[0] for indices in kinds.values())}
+    if spec.layers <= (len(kept) + 1) * (len(kinds) + 1):
         return trace(workload, plan)
-    shallow, deep = (
-        trace(replace(workload, spec=replace(workload.spec, layers=depth)), plan)
-        for depth in (SHALLOW, DEEP)
-    )
-    return {
-        phase: deep[phase] + (deep[phase] - shallow[phase]) * (layers - DEEP) // (DEEP - SHALLOW)
-        for phase in deep
-    }
+
+    def traced(indices: set[int]) -> dict[str, int]:
+        return trace(replace(workload, spec=spec.with_layers(sorted(indices))), plan)
+
+    shallow = traced(kept)
+    peaks = dict(shallow)
+    for indices in kinds.values():
+        if rest := sorted(set(indices) - kept):
+            for phase, peak in traced(kept | {rest[0]}).items():
+                peaks[phase] += (peak - shallow[phase]) * len(rest)
+    return peaks
 
 
 def trace(workload: Workload, plan: Plan) -> dict[str, int]:
@@ -63,7 +70,7 @@ def trace(workload: Workload, plan: Plan) -> dict[str, int]:
     examples = [worst] * min(per_batch, workload.rows_per_rank) * batches
     plan = replace(plan, micro_batch_tokens=per_batch * worst.size)
     with _one_of(plan.parallel.ranks) as world:
-        policy = Replica(workload.spec, plan, world)
+        policy = Replica(workload.spec, plan, world, lora=config.lora)
         with FakeTensorMode(allow_non_fake_inputs=True), track() as tracker:
             policy.allocate()
             setting = Setting(policy, workload.tokenizer, Path(), seed=0)

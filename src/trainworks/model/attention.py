@@ -1,13 +1,14 @@
 """Attention over segments: each attends to its parent and, causally, to itself."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from trainworks.data.batch import Span
 from trainworks.errors import UserError
@@ -16,31 +17,47 @@ from trainworks.errors import UserError
 TILE_TOKENS = 256
 
 
+class Rule(NamedTuple):
+    """A token sees the last `window` positions, its own included. `cap` bounds scores by tanh."""
+
+    window: int | None = None
+    cap: float | None = None
+
+
 class Attend(Protocol):
-    """Mixes a layer's tokens. q and the result: [tokens, heads, size]; k, v: kv_heads instead."""
+    """Mixes tokens. q and the result: [tokens, heads, size]; k, v: kv_heads instead.
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+    `slot` counts layers through all loops. Scores are scaled by size ** -0.5.
+    """
+
+    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor: ...
 
 
-def segment_attention(spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> Attend:
-    if attention_backend(device, dtype) == "sdpa":
+def segment_attention(
+    spans: Sequence[Span], device: torch.device, dtype: torch.dtype, *, fast: bool = True
+) -> Attend:
+    if attention_backend(device, dtype, None, fast) == "sdpa":
         return TiledAttention(spans, device, dtype)
-    return VarlenAttention(spans, device, _checked_flash_kernel(device))
+    flash = VarlenAttention(spans, device, _checked_flash_kernel(device))
+    if attention_backend(device, dtype, 1.0, fast) != "plain":
+        return flash
+    tiled = functools.cache(lambda: TiledAttention(spans, device, dtype))
+    return lambda slot, q, k, v, rule: (tiled() if rule.cap else flash)(slot, q, k, v, rule)
 
 
-def attention_backend(device: torch.device, dtype: torch.dtype) -> str:
-    """Flash kernels need half precision and an Ampere or later GPU."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return "sdpa"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "sdpa"
-    return _flash_kernel()[0]
+def attention_backend(
+    device: torch.device, dtype: torch.dtype, cap: float | None = None, fast: bool = True
+) -> str:
+    """Flash kernels need half precision and an Ampere or later GPU. Only flash-attn has caps."""
+    usable = fast and device.type == "cuda" and dtype != torch.float32
+    name = _flash_kernel()[0] if usable and torch.cuda.get_device_capability(device)[0] >= 8 else ""
+    return "plain" if cap and name != "flash-attn" else name or "sdpa"
 
 
 class _Tile(NamedTuple):
     length: int
     parent: int | None  # the tile whose keys go before this one's
-    mask: Tensor | None  # None for plain causal attention
+    run: tuple[int, ...] = ()  # its spans, if it has several
 
 
 class TiledAttention:
@@ -51,22 +68,19 @@ class TiledAttention:
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
-        def additive(allowed: Tensor) -> Tensor:
-            return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
-
+        self.spans, self.device, self.dtype = spans, device, dtype
+        self.masks: dict[object, Tensor] = {}
         self.tiles: list[_Tile] = []
         for run in _runs_of_families(spans):
             length = sum(spans[index].length for index in run)
             if len(run) > 1 and length <= TILE_TOKENS:
-                self.tiles.append(_Tile(length, None, additive(_visible(spans, run, device))))
+                self.tiles.append(_Tile(length, None, tuple(run)))
                 continue
-            root, prefix = len(self.tiles), spans[run[0]].length
-            self.tiles.append(_Tile(prefix, None, None))
-            for own in (spans[index].length for index in run[1:] if spans[index].length):
-                allowed = torch.ones(own, prefix + own, dtype=torch.bool, device=device)
-                self.tiles.append(_Tile(own, root, additive(allowed.tril_(prefix))))
+            root = len(self.tiles)
+            self.tiles.append(_Tile(spans[run[0]].length, None))
+            self.tiles += [_Tile(spans[i].length, root) for i in run[1:] if spans[i].length]
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         # One split has one concatenation as its backward; a slice per tile would fill a
         # batch-sized gradient for each.
         lengths = [tile.length for tile in self.tiles]
@@ -76,12 +90,60 @@ class TiledAttention:
             if tile.parent is not None:
                 key = torch.cat([keys[tile.parent], key])
                 value = torch.cat([values[tile.parent], value])
-            query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))
-            out = F.scaled_dot_product_attention(
-                query, key, value, tile.mask, is_causal=tile.mask is None, enable_gqa=True
-            )
-            mixed.append(out.transpose(1, 2).squeeze(0))
+            if tile.run:
+                mixed.append(_mix(query, key, value, self._run_mask(tile, rule.window), rule.cap))
+            else:
+                mixed += self.trailing(query, key, value, rule)
         return torch.cat(mixed)
+
+    def trailing(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> list[Tensor]:
+        """Attention of one sequence's last tokens, in parts, given the keys of all its tokens.
+
+        With a window or a cap, queries go in blocks, so that memory stays linear in the length.
+        """
+        window = rule.window if rule.window and rule.window < len(k) else None
+        if window is None and rule.cap is None:
+            mask = None if len(q) == len(k) else self._band(len(q), len(k), None)
+            return [_mix(q, k, v, mask, None)]
+        parts, end = [], len(k) - len(q)
+        for block in q.split(2 * TILE_TOKENS):
+            start = max(0, end + 1 - window) if window else 0
+            end += len(block)
+            mask = self._band(len(block), end - start, window)
+            parts.append(_mix(block, k[start:end], v[start:end], mask, rule.cap))
+        return parts
+
+    def _band(self, queries: int, keys: int, window: int | None) -> Tensor:
+        if (key := (queries, keys, window)) not in self.masks:
+            allowed = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
+            allowed.tril_(keys - queries).triu_(keys - queries + 1 - (window or keys))
+            self.masks[key] = self._additive(allowed)
+        return self.masks[key]
+
+    def _run_mask(self, tile: _Tile, window: int | None) -> Tensor:
+        if (key := (tile.run, window)) not in self.masks:
+            self.masks[key] = self._additive(_visible(self.spans, tile.run, window, self.device))
+        return self.masks[key]
+
+    def _additive(self, allowed: Tensor) -> Tensor:
+        return torch.zeros_like(allowed, dtype=self.dtype).masked_fill_(~allowed, -torch.inf)
+
+
+def _mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cap: float | None) -> Tensor:
+    """With no mask, plain causal attention."""
+    if cap is not None:
+        return checkpoint(
+            _capped, q, k, v, mask, cap, use_reentrant=False, preserve_rng_state=False
+        )
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return out.transpose(1, 2).squeeze(0)
+
+
+def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float) -> Tensor:
+    scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k).float()
+    scores = (scores * (q.shape[-1] ** -0.5 / cap)).tanh() * cap + mask
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1).to(v.dtype), v).flatten(1, 2)
 
 
 def _runs_of_families(spans: Sequence[Span]) -> list[list[int]]:
@@ -103,22 +165,32 @@ def _runs_of_families(spans: Sequence[Span]) -> list[list[int]]:
     return runs
 
 
-def _visible(spans: Sequence[Span], run: list[int], device: torch.device) -> Tensor:
+def _visible(
+    spans: Sequence[Span], run: Sequence[int], window: int | None, device: torch.device
+) -> Tensor:
     """[tokens, tokens]: which keys of a run each of its queries may see."""
-    own = [index for index in run for _ in range(spans[index].length)]
-    parents = [-1 if (parent := spans[index].parent) is None else parent for index in own]
-    segment, parent_of = torch.tensor([own, parents], device=device)
-    return ((segment[:, None] == segment) | (parent_of[:, None] == segment)).tril_()
+    rows = []
+    for index in run:
+        parent = spans[index].parent
+        first = 0 if parent is None else spans[parent].length
+        above = -1 if parent is None else parent
+        rows += [(index, above, first + at) for at in range(spans[index].length)]
+    segment, parent_of, position = torch.tensor(rows, device=device).T
+    allowed = ((segment[:, None] == segment) | (parent_of[:, None] == segment)).tril_()
+    return allowed & (position[:, None] - position < window) if window else allowed
 
 
-# (q, k, v, query offsets, key offsets, longest query run, longest key run) -> mixed
-VarlenKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
+class VarlenKernel(Protocol):
+    """Takes q, k, v, the offsets of queries and of keys, and the longest run of each."""
+
+    def __call__(self, *arguments: Tensor | int, rule: Rule) -> Tensor: ...
 
 
 class VarlenAttention:
     """One variable-length flash call, with each parent's keys gathered before its child's.
 
-    Flash kernels align a causal mask with the last key, which lets a child see all of its parent.
+    Flash kernels align a causal mask with the last key, which lets a child see all of its parent
+    and makes a window count positions.
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device, kernel: VarlenKernel) -> None:
@@ -140,10 +212,10 @@ class VarlenAttention:
             ranges = [torch.arange(p.start, p.start + p.length) for parts in seen for p in parts]
             self.gather = torch.cat(ranges).to(device)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if self.gather is not None:
             k, v = k.index_select(0, self.gather), v.index_select(0, self.gather)
-        return self.kernel(q, k, v, self.query_offsets, self.key_offsets, *self.longest)
+        return self.kernel(q, k, v, self.query_offsets, self.key_offsets, *self.longest, rule=rule)
 
 
 @functools.cache
@@ -152,17 +224,23 @@ def _flash_kernel() -> tuple[str, VarlenKernel]:
         from flash_attn import flash_attn_varlen_func
     except ImportError:
         return "torch-flash", _torch_flash
-    return "flash-attn", functools.partial(flash_attn_varlen_func, causal=True)
+
+    def kernel(*arguments: Tensor | int, rule: Rule) -> Tensor:
+        window = (rule.window - 1, 0) if rule.window else (-1, -1)
+        return flash_attn_varlen_func(
+            *arguments, causal=True, window_size=window, softcap=rule.cap or 0.0
+        )
+
+    return "flash-attn", kernel
 
 
-def _torch_flash(
-    q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Tensor, max_q: int, max_k: int
-) -> Tensor:
+def _torch_flash(*arguments: Any, rule: Rule) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    q, k, v, *layout = arguments
     # torch 2.11 has no grouped-query form of this call.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    mixed = varlen_attn(q, k, v, q_offsets, k_offsets, max_q, max_k, window_size=(-1, 0))
+    mixed = varlen_attn(q, k, v, *layout, window_size=((rule.window or 0) - 1, 0))
     assert isinstance(mixed, Tensor)
     return mixed
 
@@ -174,10 +252,11 @@ def _checked_flash_kernel(device: torch.device) -> VarlenKernel:
     spans = [Span(0, 5, None), Span(5, 3, 0), Span(8, 4, 0), Span(12, 4, None)]
     seeded = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 16, 2, 64, generator=seeded).to(device, torch.bfloat16)
-    expected = TiledAttention(spans, device, q.dtype)(0, q, k, v)
-    if not torch.allclose(VarlenAttention(spans, device, kernel)(0, q, k, v), expected, atol=0.05):
-        raise UserError(
-            f"{name} disagrees with plain attention on shared prompts. "
-            "Install flash-attn 2.7 or later, or set precision=fp32."
-        )
+    tiled, flash = TiledAttention(spans, device, q.dtype), VarlenAttention(spans, device, kernel)
+    for rule in (Rule(), Rule(window=3)):
+        if not torch.allclose(flash(0, q, k, v, rule), tiled(0, q, k, v, rule), atol=0.05):
+            raise UserError(
+                f"{name} disagrees with plain attention on shared prompts. "
+                "Install flash-attn 2.7 or later, or set model.operators=plain."
+            )
     return kernel

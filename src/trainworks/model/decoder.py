@@ -1,107 +1,232 @@
 """The decoder. It knows nothing of parallelism, and sees tokens as one flat run."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 from trainworks.config.model import ModelSpec
-from trainworks.data.batch import Batch
-from trainworks.model.attention import Attend, segment_attention
-from trainworks.model.head import target_logprobs
+from trainworks.config.tuning import NO_LORA, LoraConfig
+from trainworks.data.batch import Batch, Span
+from trainworks.errors import UserError
+from trainworks.model.attention import Attend, attention_backend, segment_attention
+from trainworks.model.block import Block, Context
+from trainworks.model.families import complete
+from trainworks.model.head import Head, plain_terms, target_terms
+from trainworks.model.lora import TokenRows, adapt, key_of, scramble
+from trainworks.model.moe import Experts, Segments
+from trainworks.model.norms import RmsNorm, build_norm
+from trainworks.model.rotary import Rotary
 
 
-class Rotary:
-    """Rotates each pair (i, i + size / 2) of a head's channels by its position's angle."""
+class Scores(NamedTuple):
+    """What the decoder says of a batch's targets. All but the first come only when asked for."""
 
-    def __init__(self, spec: ModelSpec, positions: Tensor) -> None:
-        exponents = torch.arange(0, spec.head_size, 2, device=positions.device) / spec.head_size
-        angles = positions[:, None, None].float() * (1.0 / spec.rope_theta**exponents)
-        self.cos = torch.cat([angles.cos(), angles.cos()], dim=-1)  # [tokens, 1, size]
-        self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
+    logprobs: Tensor  # [targets], after the last loop
+    entropy: Tensor | None = None  # [targets], after the last loop, with no gradient
+    loops: Tensor | None = None  # [loops, targets]: the log-probabilities after each loop
+    exits: Tensor | None = None  # [loops, targets]: the gate's chance of stopping at each loop
 
 
-class Attention(nn.Module):
-    def __init__(self, spec: ModelSpec, layer: int) -> None:
+class HeadWeights(nn.Module):
+    """A tied head has no weight of its own, but may have a bias."""
+
+    def __init__(self, spec: ModelSpec, tokens: int) -> None:
         super().__init__()
-        self.layer, self.head_size = layer, spec.head_size
-        width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        self.query = nn.Linear(spec.hidden_size, width, spec.attention_bias)
-        self.key = nn.Linear(spec.hidden_size, kv_width, spec.attention_bias)
-        self.value = nn.Linear(spec.hidden_size, kv_width, spec.attention_bias)
-        self.output = nn.Linear(width, spec.hidden_size, spec.attention_bias)
-
-    def forward(self, x: Tensor, rotate: Rotary, attend: Attend) -> Tensor:
-        q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_size))
-            for project in (self.query, self.key, self.value)
-        )
-        return self.output(attend(self.layer, rotate(q), rotate(k), v).flatten(1))
-
-
-class Mlp(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.gate = nn.Linear(spec.hidden_size, spec.mlp_size, spec.mlp_bias)
-        self.up = nn.Linear(spec.hidden_size, spec.mlp_size, spec.mlp_bias)
-        self.down = nn.Linear(spec.mlp_size, spec.hidden_size, spec.mlp_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-class Block(nn.Module):
-    def __init__(self, spec: ModelSpec, layer: int) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.attention = Attention(spec, layer)
-        self.mlp_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.mlp = Mlp(spec)
-
-    def forward(self, x: Tensor, rotate: Rotary, attend: Attend) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotate, attend)
-        return x + self.mlp(self.mlp_norm(x))
+        tied = spec.tie_embeddings
+        self.weight = None if tied else nn.Parameter(torch.empty(tokens, spec.hidden_size))
+        self.bias = nn.Parameter(torch.empty(tokens)) if spec.head_bias else None
 
 
 class Decoder(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    """With `lora`, only its adapters train. Without `fast`, each operator takes its plain form."""
+
+    def __init__(self, spec: ModelSpec, lora: LoraConfig = NO_LORA, *, fast: bool = True) -> None:
         super().__init__()
         assert spec.vocab_size is not None
-        self.spec = spec
-        self.embedding = nn.Embedding(spec.vocab_size, spec.hidden_size)
-        self.blocks = nn.ModuleList(Block(spec, layer) for layer in range(spec.layers))
-        self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.head = (
-            None if spec.tie_embeddings else nn.Linear(spec.hidden_size, spec.vocab_size, False)
-        )
+        tokens, size = spec.vocab_size, spec.hidden_size
+        self.spec = spec = complete(spec)
+        self.lora, self.fast = lora, fast
+        self.noise_seed: object = 0  # of LoRA dropout; the trainer sets it for each step
+        learned = spec.positions == "learned"
+        self.embedding = nn.Embedding(tokens, size)
+        self.position_embedding = nn.Embedding(spec.max_positions, size) if learned else None
+        blocks = [Block(spec, index) for index in range(spec.layers)]
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = build_norm(spec, size)
+        # No objective has a loss for the gate.
+        self.exit_gate = nn.Linear(size, 1).requires_grad_(False) if spec.exit_gate else None
+        self.head = HeadWeights(spec, tokens)
+        for module in self.modules():
+            if isinstance(module, RmsNorm | Experts):
+                module.fast = fast
+        rows: Sequence[int] = ()
+        if lora.rank:
+            self.requires_grad_(False)
+            for index, block in enumerate(blocks):
+                block.adapted = adapt(block, lora, f"blocks.{index}")
+            rows = range(tokens) if lora.tokens == "all" else lora.listed_tokens
+            if not any(block.adapted for block in blocks):
+                raise UserError(
+                    f"The model has none of lora.targets {list(lora.targets)}. Routed experts "
+                    "take no adapters, so add attention."
+                )
+            if rows and rows[-1] >= tokens:
+                raise UserError(f"lora.tokens has {rows[-1]}, and the model has {tokens} tokens.")
+        self.embedding_rows = TokenRows(rows, size) if rows else None
+        self.head_rows = TokenRows(rows, size) if rows and not spec.tie_embeddings else None
+
+    def cast(self, dtype: torch.dtype, *, frozen_only: bool = False) -> "Decoder":
+        """Unlike `to`, this leaves the routers' bias in fp32: its steps are too small for bf16."""
+        for parameter in self.parameters():
+            if not (frozen_only and parameter.requires_grad):
+                parameter.data = parameter.data.to(dtype)
+        return self
 
     @property
     def head_weight(self) -> Tensor:
-        return (self.embedding if self.head is None else self.head).weight
+        return self.embedding.weight if self.head.weight is None else self.head.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.head_weight.device
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        device = self.head_weight.device.type
+        device = self.device.type
         autocast = torch.is_autocast_enabled(device)
         return torch.get_autocast_dtype(device) if autocast else self.head_weight.dtype
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        """The log-probability of each of the batch's targets."""
-        dtype = self.compute_dtype
-        attend = segment_attention(batch.spans, batch.tokens.device, dtype)
-        hidden = self.hidden(batch.tokens, batch.positions, attend, batch.sources).to(dtype)
-        return target_logprobs(hidden, self.head_weight.to(dtype), batch.targets, temperature)
+    def forward(
+        self,
+        batch: Batch,
+        temperature: float = 1.0,
+        *,
+        attend: Attend | None = None,
+        entropy: bool = False,
+        every_loop: bool = False,
+        filler: bool = False,
+    ) -> Scores:
+        """`attend` replaces attention within the batch. `filler` counts for no router loss."""
+        context = self.batch_context(batch, attend, filler)
+        x = self.embed(batch.tokens, batch.positions)
+        states = self.states(x, context, batch.sources, every_loop)
+        return self.scores(states, batch.targets, temperature, entropy, every_loop)
+
+    def batch_context(self, batch: Batch, attend: Attend | None, filler: bool) -> Context:
+        spans = batch.spans
+        starts = (0 if span.parent is None else spans[span.parent].length for span in spans)
+        self._check_length(max(at + span.length for at, span in zip(starts, spans, strict=True)))
+        context = self.context(batch.positions, attend or self.attention(spans, self.compute_dtype))
+        return self._for_training(context, batch, filler) if torch.is_grad_enabled() else context
+
+    def scores(
+        self, states: list[Tensor], targets: Tensor, temperature: float, entropy: bool, every: bool
+    ) -> Scores:
+        last = self.logprobs(states[-1], targets, temperature, entropy)
+        if not every:
+            return Scores(*last)
+        earlier = [self.logprobs(state, targets, temperature, False)[0] for state in states[:-1]]
+        return Scores(*last, torch.stack([*earlier, last[0]]), self._exits(states))
+
+    def logprobs(
+        self, state: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        dtype, terms = self.compute_dtype, target_terms if self.fast else plain_terms
+        picked, normalizers, entropies = terms(
+            state.to(dtype), self.output_head(dtype), targets, temperature, entropy=entropy
+        )
+        return picked - normalizers, entropies
+
+    def pick(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        return x if rows is None else x.index_select(0, rows)
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None
     ) -> Tensor:
         """What the head reads, for all tokens or for `rows` of them: [rows, hidden_size]."""
-        x, rotate = self.embedding(tokens), Rotary(self.spec, positions)
-        for block in self.blocks:
-            x = block(x, rotate, attend)
-        return self.norm(x if rows is None else x.index_select(0, rows))
+        if self.spec.position_limit and not is_fake(positions):
+            self._check_length(int(positions.max()) + 1)
+        return self.states(self.embed(tokens, positions), self.context(positions, attend), rows)[-1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight).float()
+        return self.output_head(hidden.dtype).logits(hidden)
+
+    def attention(self, spans: Sequence[Span], dtype: torch.dtype) -> Attend:
+        return segment_attention(spans, self.device, dtype, fast=self.fast)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        if self.embedding_rows is not None and self.embedding_rows.enabled:
+            x = x + self.embedding_rows(tokens).to(x.dtype)
+        if self.spec.scale_embeddings:
+            x = x * self.spec.hidden_size**0.5
+        return x if self.position_embedding is None else x + self.position_embedding(positions)
+
+    def context(self, positions: Tensor, attend: Attend) -> Context:
+        spec = self.spec
+        ropes = {spec.rope, (spec.sliding and spec.sliding.rope) or spec.rope}
+        if spec.positions != "rotary":
+            return Context(attend, {})
+        return Context(attend, {rope: Rotary(rope, spec.head_size, positions) for rope in ropes})
+
+    def output_head(self, dtype: torch.dtype) -> Head:
+        head = Head(self.head_weight.to(dtype), self.head.bias, cap=self.spec.logit_cap)
+        rows = self.embedding_rows if self.spec.tie_embeddings else self.head_rows
+        if rows is None or not rows.enabled:
+            return head
+        return head._replace(rows=rows.lora_rows.to(dtype), ids=rows.ids(head.weight.device))
+
+    def operators(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        """The form that each operator takes."""
+        forms = {
+            "attention": attention_backend(device, dtype, self.spec.attention_cap, self.fast),
+            "norm": "fused" if self.fast or self.spec.norm == "layer" else "plain",
+            "loss": "chunked" if self.fast else "plain",
+        }
+        for experts in (module for module in self.modules() if isinstance(module, Experts)):
+            forms["experts"] = "grouped" if experts.groups(device, dtype) else "plain"
+        return forms
+
+    def states(
+        self, x: Tensor, context: Context, rows: Tensor | None, every_loop: bool = False
+    ) -> list[Tensor]:
+        """The normed states of `rows` after the last loop, or after each."""
+        states = []
+        for loop in range(self.spec.loops):
+            if loop:
+                x = self.norm(x)
+                states += [self.pick(x, rows)] if every_loop else []
+                noise = None if context.noise is None else scramble(context.noise)
+                context = replace(context, first_slot=loop * self.spec.layers, noise=noise)
+            for block in self.blocks:
+                x = block(x, context)
+        return [*states, self.norm(self.pick(x, rows))]
+
+    def _exits(self, states: list[Tensor]) -> Tensor | None:
+        if self.exit_gate is None:
+            return None
+        stops = self.exit_gate(torch.stack(states[:-1] or states))[..., 0].float().sigmoid()
+        stops, one = stops[: len(states) - 1], torch.ones_like(stops[:1])
+        # The last loop takes whatever chance is left.
+        return torch.cat([stops, one]) * torch.cat([one, (1 - stops).cumprod(0)])
+
+    def _for_training(self, context: Context, batch: Batch, filler: bool) -> Context:
+        if self.spec.moe and not filler:
+            lengths = batch.tokens.new_tensor([span.length for span in batch.spans])
+            index = torch.repeat_interleave(lengths, output_size=len(batch.tokens))
+            context = replace(context, segments=Segments(index, len(lengths)))
+        if self.lora.dropout:
+            noise = scramble(batch.tokens.int() ^ key_of(self.noise_seed))
+            context = replace(context, noise=scramble(noise ^ batch.positions.int()))
+        return context
+
+    def _check_length(self, length: int) -> None:
+        if (limit := self.spec.position_limit) and length > limit:
+            raise UserError(
+                f"A sequence has {length} tokens, and the model has {limit} positions. "
+                "Lower max_length."
+            )

@@ -1,6 +1,8 @@
 """A decoder laid out over the ranks as a plan says, and run in the plan's precision."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -12,9 +14,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trainworks.config.model import ModelSpec
 from trainworks.config.plan import Plan
+from trainworks.config.tuning import NO_LORA, LoraConfig
 from trainworks.data.batch import Batch, split_by_tokens
 from trainworks.data.example import Example, Segment
-from trainworks.model.decoder import Decoder
+from trainworks.model.decoder import Decoder, Scores
+from trainworks.model.layout import named_tensors
+from trainworks.model.lora import adapters_off
 from trainworks.model.slices import whole
 from trainworks.parallel.world import World
 
@@ -29,13 +34,24 @@ class Replica:
     Trainable weights stay in fp32 whatever the precision, as small updates round away in bf16.
     """
 
-    def __init__(self, spec: ModelSpec, plan: Plan, world: World, *, frozen: bool = False) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        plan: Plan,
+        world: World,
+        *,
+        lora: LoraConfig = NO_LORA,
+        frozen: bool = False,
+    ) -> None:
         self.plan, self.world, self.dtype = plan, world, DTYPES[plan.precision]
+        self.adapted = True
         with _disable_current_modes():  # a memory trace can't shard its fake tensors
             with torch.device("meta"):
-                self.model = Decoder(spec)
+                self.model = Decoder(spec, lora, fast=plan.operators == "fast")
             if frozen:
-                self.model.to(self.dtype).requires_grad_(False)
+                self.model.requires_grad_(False)
+            if frozen or lora.rank:
+                self.model.cast(self.dtype, frozen_only=True)
             if world.size > 1:
                 self._shard()
 
@@ -52,9 +68,16 @@ class Replica:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
+    def scores(self, batch: Batch, temperature: float = 1.0, **wanted: bool) -> Scores:
+        """`wanted` takes the switches of `Decoder.forward`."""
+        with (
+            torch.autocast(self.world.device.type, self.dtype, self.dtype != torch.float32),
+            nullcontext() if self.adapted else adapters_off(self.model),
+        ):
+            return self.model(batch, temperature, **wanted)
+
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        with torch.autocast(self.world.device.type, self.dtype, self.dtype != torch.float32):
-            return self.model(batch, temperature)
+        return self.scores(batch, temperature).logprobs
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Batch, list[Example]]]:
         """Batches within the plan's budget, each with its examples, and as many on every rank.
@@ -85,10 +108,16 @@ class Replica:
             self.model.reshard()
 
     def frozen_copy(self) -> "Replica":
-        copy = Replica(self.model.spec, self.plan, self.world, frozen=True)
-        for ours, theirs in zip(self.model.parameters(), copy.allocate().parameters(), strict=True):
-            theirs.detach().copy_(ours.detach())
-        return copy
+        """The starting model, to score with. Under LoRA it is this one with its adapters off."""
+        if self.model.lora.rank:
+            view = copy.copy(self)
+            view.adapted = False
+            return view
+        frozen = Replica(self.model.spec, self.plan, self.world, frozen=True)
+        ours = dict(named_tensors(self.model))
+        for name, tensor in named_tensors(frozen.allocate()):
+            tensor.detach().copy_(ours[name].detach())
+        return frozen
 
     def gathered(self) -> Decoder:
         """A whole model in the compute type, to sample from without collectives.
@@ -96,7 +125,7 @@ class Replica:
         In one fp32 process it shares this model's memory. Every rank must call this.
         """
         with torch.device("meta"):
-            model = Decoder(self.model.spec)
+            model = Decoder(self.model.spec, self.model.lora, fast=self.model.fast)
         weights = {n: whole(p.detach().to(self.dtype)) for n, p in self.model.named_parameters()}
-        model.load_state_dict(weights, assign=True)
+        model.load_state_dict(weights | dict(self.model.named_buffers()), assign=True)
         return model

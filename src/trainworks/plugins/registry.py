@@ -65,11 +65,12 @@ class Registry:
 
 
 class Use(NamedTuple):
-    """The setting `key` selects `name` from a registry."""
+    """The setting `key` selects `name` from a registry. `verify` may refuse what it finds."""
 
     key: str
     registry: Registry
     name: str
+    verify: Callable[[Any], None] | None = None
 
     @property
     def source(self) -> str:

@@ -84,7 +84,7 @@ class Checkpoints:
         return sorted((int(name) for name in names if name.isdigit()), reverse=True)
 
     def _state(self) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = {}
+        state = {f"model/{name}": buffer for name, buffer in self.model.named_buffers()}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 state[f"model/{name}"] = parameter

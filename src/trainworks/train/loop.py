@@ -5,7 +5,6 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 
@@ -14,16 +13,13 @@ from trainworks.data.order import Order
 from trainworks.data.shards import Shard
 from trainworks.errors import Interrupted, UserError
 from trainworks.files import append_line
-from trainworks.model.attention import attention_backend
-from trainworks.model.export import export
-from trainworks.model.families import read_spec
-from trainworks.model.weights import initialize, load_weights
 from trainworks.objectives.objective import Setting
-from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
 from trainworks.train.checkpoint import Checkpoints
 from trainworks.train.metrics import Metrics, read_metrics, rewind, summarize
 from trainworks.train.optimizer import build_optimizer, lr_factor, set_lr
+from trainworks.train.policy import save_policy, starting_policy
+from trainworks.train.routing import Routing
 from trainworks.train.run import OBJECTIVES, Run
 from trainworks.train.step import accumulate, update
 
@@ -51,6 +47,7 @@ class Trainer:
         }
 
         self.optimizer = build_optimizer(self.policy.model, self.config.optimizer)
+        self.routing = Routing(self.policy.model, self.config.router, world)
         self.checkpoints = Checkpoints(
             run.work / "checkpoints", self.policy.model, self.optimizer, world
         )
@@ -74,9 +71,7 @@ class Trainer:
                 self.checkpoints.save(step, config.checkpoint.keep)
             if stop:
                 raise Interrupted(f"Stopped on request, with step {step} saved.")
-        export(
-            self.policy.model, self.run.tokenizer, self.run.out / "model", write=self.world.leads
-        )
+        save_policy(self.policy, self.run, self.steps)
         if not self.world.leads:
             return {}
         shutil.copyfile(path, self.run.out / "metrics.jsonl")
@@ -87,9 +82,11 @@ class Trainer:
         started = time.perf_counter()
         lr = self.config.optimizer.lr * lr_factor(self.config.schedule, step - 1, self.steps)
         set_lr(self.optimizer, lr)
+        self.policy.model.noise_seed = (self.run.seed, step)
         totals = self._pass(self.read, self.order.rows(step - 1), step)
         grad_norm = update(self.policy, self.optimizer, self.config.optimizer.clip).item()
         metrics = {name: total / count for name, (total, count) in totals.items()}
+        metrics |= self.routing.finish()
         if not math.isfinite(metrics["loss"] + grad_norm):
             raise UserError(
                 f"Step {step} has loss {metrics['loss']} and gradient norm {grad_norm}, so "
@@ -126,6 +123,7 @@ class Trainer:
             [sum(map(objective.count, examples)), sum(example.size for example in examples)]
         )
         count = max(count, 1)  # a pack of one-token documents has no targets
+        self.routing.begin(tokens)
         sums = accumulate(self.policy, objective, self.policy.micro_batches(examples), count)
         names = ("loss", *objective.metrics)
         totals = {
@@ -135,19 +133,3 @@ class Trainer:
             total, number = world.sum([float(value) for value in pair])
             totals[name] = (total, number)
         return totals | {"tokens": (tokens, 1)}
-
-
-def starting_policy(run: Run, world: World) -> Replica:
-    if isinstance(run.start, Path):
-        policy = Replica(read_spec(run.start), run.plan, world)
-        load_weights(policy.allocate(), run.start)
-    else:
-        policy = Replica(run.start, run.plan, world)
-        initialize(policy.allocate(), run.seed)
-    log.info(
-        "Training %s parameters on %d x %s in %s with %s attention, up to %d tokens at a time.",
-        f"{sum(parameter.numel() for parameter in policy.model.parameters()):,}",
-        *(world.size, world.device.type, run.plan.precision),
-        *(attention_backend(world.device, policy.dtype), run.plan.micro_batch_tokens),
-    )
-    return policy

@@ -1,11 +1,13 @@
 """The optimizer and its learning-rate schedule."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainworks.config.training import OptimizerConfig, ScheduleConfig
+from trainworks.plugins import OPTIMIZERS, SCHEDULES
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
@@ -14,6 +16,11 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
     ]
+    used = [group for group in groups if group["params"]]
+    return OPTIMIZERS.get(config.name)(used, config)
+
+
+def adamw(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 
@@ -37,5 +44,10 @@ def lr_factor(config: ScheduleConfig, step: int, steps: int) -> float:
     warmup = math.ceil(config.warmup * steps)
     if step < warmup:
         return (step + 1) / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-    return config.floor + (1 - config.floor) * cosine
+    height = SCHEDULES.get(config.name)((step - warmup) / (steps - warmup))
+    return config.floor + (1 - config.floor) * height
+
+
+def cosine(progress: float) -> float:
+    """A schedule: from the share of the steps after warmup, the height above the floor."""
+    return (1 + math.cos(math.pi * progress)) / 2

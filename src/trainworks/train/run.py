@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from trainworks import plugins
 from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.model import ModelSpec
 from trainworks.config.parse import parse
@@ -35,6 +36,8 @@ class Run:
     tokenizer: Path
     work: Path  # checkpoints and the live metrics
     out: Path
+    base: str | None = None  # what the user calls `start`, if it is a pretrained model
+    plugins: tuple[str, ...] = ()
 
     def save(self, path: Path) -> None:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -44,12 +47,15 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> "Run":
         saved = read_versioned(path, RUN_VERSION)
+        plugins.load(saved["plugins"])
         section = next(config for config in OBJECTIVES if config.kind == saved["kind"])
         start = saved["start"]
         return cls(
             config=parse(section, saved["config"]),
             plan=parse(Plan, saved["plan"]),
             seed=saved["seed"],
+            base=saved["base"],
+            plugins=tuple(saved["plugins"]),
             start=Path(start) if isinstance(start, str) else parse(ModelSpec, start),
             **{name: Path(saved[name]) for name in ("data", "tokenizer", "work", "out")},
         )

@@ -25,7 +25,7 @@ def accumulate(
     """
     sums = torch.zeros(1 + len(objective.metrics), dtype=torch.float64, device=policy.world.device)
     for batch, examples in batches:
-        logprobs = policy.logprobs(batch, objective.temperature)
+        logprobs = policy.scores(batch, objective.temperature, filler=not examples).logprobs
         if examples:
             loss, totals = objective.loss(logprobs, batch)
             parts = [loss, *(totals[name] for name in objective.metrics)]

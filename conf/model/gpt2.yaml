@@ -1,0 +1,13 @@
+# GPT-2, 124M.
+spec:
+  family: gpt2
+  vocab_size: 50257
+  layers: 12
+  hidden_size: 768
+  mlp_size: 3072
+  heads: 12
+  kv_heads: 12
+  head_size: 64
+  max_positions: 1024
+  norm_eps: 1.0e-5
+  tie_embeddings: true

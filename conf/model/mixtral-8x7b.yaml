@@ -1,0 +1,15 @@
+# Mixtral 8x7B.
+spec:
+  family: mixtral
+  vocab_size: 32000
+  layers: 32
+  hidden_size: 4096
+  mlp_size: 14336
+  heads: 32
+  kv_heads: 8
+  head_size: 128
+  max_positions: 32768
+  norm_eps: 1.0e-5
+  tie_embeddings: false
+  rope: {theta: 1000000}
+  moe: {experts: 8, top_k: 2, size: 14336}

@@ -1,0 +1,76 @@
+"""The model card, and the lineage that it is written from. Nothing here imports torch.
+
+In the store both hold only what decides the weights, so that a stage made again is the same.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainworks.config.model import ModelSpec
+from trainworks.files import read_versioned, write_versioned
+
+LINEAGE, LINEAGE_VERSION = "trainworks.json", 1
+
+
+def read_lineage(folder: Path) -> dict[str, Any] | None:
+    path = folder / LINEAGE
+    return read_versioned(path, LINEAGE_VERSION) if path.exists() else None
+
+
+def write_card(
+    folder: Path, spec: ModelSpec, start: Path | None, base: str | None, stage: dict[str, Any]
+) -> None:
+    """Add `stage` to the lineage of the model in `start`, or else begin one at `base`."""
+    earlier = (start and read_lineage(start)) or {"base": base, "stages": []}
+    base, stages = earlier["base"], [*earlier["stages"], stage]
+    write_versioned(folder / LINEAGE, LINEAGE_VERSION, {"base": base, "stages": stages})
+    # Hugging Face refuses a card whose base_model is not one of its ids.
+    on_hub = base and base.count("/") <= 1 and base[0].isalnum() and not Path(base).exists()
+    lines = [
+        "---",
+        "library_name: transformers",
+        "pipeline_tag: text-generation",
+        *([f"base_model: {json.dumps(base)}"] if on_hub else []),
+        f"tags: {json.dumps(['trainworks', *dict.fromkeys(s['stage'] for s in stages)])}",
+        "---",
+        "",
+        f"# A {spec.family} model trained with Trainworks",
+        "",
+        f"It has {spec.layers} layers of width {spec.hidden_size}, and started from "
+        + (f"{code(base)}." if base else "random weights."),
+        "",
+        "| Stage | Steps | Batch | Peak rate | LoRA rank | Seed | Data digest |",
+        "|---|---|---|---|---|---|---|",
+        *map(_row, stages),
+        "",
+        f"`{LINEAGE}` has each stage's settings.",
+    ]
+    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def add_provenance(folder: Path, manifest: dict[str, Any], *, adapter: bool) -> None:
+    """Complete the card of a model that leaves the store, from its artifact's manifest."""
+    path = folder / "README.md"
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    if adapter:
+        text = text.replace("library_name: transformers", "library_name: peft")
+        text += (
+            "\nThis is the last stage's adapter. It goes on the model that stage started from.\n"
+        )
+    facts = {"Artifact": f"{manifest['stage']}/{manifest['key']}", "Commit": manifest["commit"]}
+    facts |= manifest["packages"]
+    rows = [f"| {name} | {code(value)} |" for name, value in facts.items() if value]
+    path.write_text("\n".join([text, "| Made with | |", "|---|---|", *rows, ""]), encoding="utf-8")
+
+
+def code(text: object) -> str:
+    """Text that Markdown shows as it is."""
+    return "`" + " ".join(str(text).replace("`", "'").replace("|", "/").split()) + "`"
+
+
+def _row(stage: dict[str, Any]) -> str:
+    settings = stage["settings"]
+    cells = [stage["stage"], stage["steps"], settings["batch_size"], settings["optimizer"]["lr"]]
+    cells += [settings["lora"]["rank"] or "none", stage["seed"], stage["data"][:16]]
+    return f"| {' | '.join(map(str, cells))} |"

@@ -1,0 +1,52 @@
+"""Dense feed-forward layers. Each is made from the spec and a width."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainworks.config.model import ModelSpec
+from trainworks.plugins import ACTIVATIONS, MLPS
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def gated(activation: Activation, gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is None:
+        return activation(gate) * up
+    return activation(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+class PlainMlp(nn.Module):
+    def __init__(self, spec: ModelSpec, size: int) -> None:
+        super().__init__()
+        self.activation: Activation = ACTIVATIONS.get(str(spec.activation))
+        self.up = nn.Linear(spec.hidden_size, size, bool(spec.mlp_bias))
+        self.down = nn.Linear(size, spec.hidden_size, bool(spec.mlp_bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
+
+
+class GatedMlp(PlainMlp):
+    """SwiGLU or GeGLU, according to the activation."""
+
+    limit: float | None = None
+
+    def __init__(self, spec: ModelSpec, size: int) -> None:
+        super().__init__(spec, size)
+        self.gate = nn.Linear(spec.hidden_size, size, bool(spec.mlp_bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(gated(self.activation, self.gate(x), self.up(x), self.limit))
+
+
+def build_mlp(spec: ModelSpec, size: int, limit: float | None) -> nn.Module:
+    mlp = MLPS.get(str(spec.mlp))(spec, size)
+    if isinstance(mlp, GatedMlp):
+        mlp.limit = limit
+    return mlp

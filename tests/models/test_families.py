@@ -1,0 +1,119 @@
+"""Each family against transformers."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import zoo
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+from zoo import ZOO, logits, their_logits, tokens
+
+from tiny import SMOLLM, train
+from trainworks.model import export as exporting
+from trainworks.model.decoder import Decoder
+from trainworks.model.families import config_notes, read_spec
+from trainworks.model.weights import load_model, load_weights
+from trainworks.parallel.world import World
+from trainworks.store.hub import resolve
+from trainworks.train.loop import Trainer
+
+close = partial(assert_close, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module", params=ZOO)
+def saved(request, tmp_path_factory):
+    folder, theirs = tmp_path_factory.mktemp(request.param), zoo.build(request.param)
+    theirs.save_pretrained(folder)
+    return folder, theirs
+
+
+def their_gradients(theirs, folder):
+    """Under the decoder's names: saved as if they were weights, and loaded here."""
+    holder = copy.deepcopy(theirs)
+    for parameter, source in zip(holder.parameters(), theirs.parameters(), strict=True):
+        parameter.data = source.grad
+    holder.save_pretrained(folder)
+    theirs.zero_grad()
+    return {name: parameter.data for name, parameter in load_model(folder).named_parameters()}
+
+
+@torch.no_grad()
+def test_logits_match(saved):
+    folder, theirs = saved
+    close(logits(load_model(folder), tokens(101)), their_logits(theirs, tokens(101)))
+    assert not [note for note in config_notes(folder) if "dropout" not in note]
+
+
+@pytest.mark.parametrize(("prompt_length", "fast"), [(9, True), (260, True), (9, False)])
+def test_packs_and_shared_prompts_give_the_gradients_of_separate_sequences(
+    saved, tmp_path, prompt_length, fast
+):
+    folder, theirs = saved
+    ours = Decoder(read_spec(folder), fast=fast)
+    load_weights(ours, folder)
+    batch, alone = zoo.mixed_batch(prompt_length)
+    logprobs = ours(batch).logprobs
+    expected = zoo.their_logprobs(partial(their_logits, theirs), alone)
+    zoo.backward(logprobs, expected)
+    gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
+    assert_close(gradients, their_gradients(theirs, tmp_path), atol=2e-5, rtol=1e-4)
+    close(logprobs, expected)
+
+
+def test_greedy_generation_matches(saved):
+    folder, theirs = saved
+    prompts = [tokens(3), tokens(12, 1)]
+    assert zoo.greedy(load_model(folder), prompts, 10) == zoo.their_greedy(theirs, prompts, 10)
+
+
+def test_a_trained_model_loads_in_transformers_and_again_here(saved, tiny, tmp_path, monkeypatch):
+    folder, before = saved
+    monkeypatch.setattr(exporting, "FILE_BYTES", 50_000)
+    trainer = Trainer(tiny.run("sft", tmp_path, start=folder, steps=1), World())
+    trainer.train()
+    out, ids, live = tmp_path / "out" / "model", tokens(101), trainer.policy.model
+    assert len(list(out.glob("*.safetensors"))) > 1
+    with torch.no_grad():
+        close(their_logits(zoo.load(out), ids), logits(live, ids))
+        assert (their_logits(before, ids) - logits(live, ids)).abs().max() > 1e-2
+    assert read_spec(out) == read_spec(folder)
+    assert_close(load_model(out).state_dict(), live.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_experts_load_in_their_fused_form_too(tmp_path, name):
+    theirs = zoo.build(name)
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    close(logits(load_model(tmp_path), tokens(20)), their_logits(theirs, tokens(20)))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOLLM])
+def test_a_real_model_matches_and_survives_a_step(tiny, tmp_path, name):
+    folder = resolve(name, weights=True)
+    ours = load_model(folder)
+    theirs = zoo.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(folder)("Tom has 3 boxes of 14 pens, so he has").input_ids
+    with torch.no_grad():  # GPT-2's logits are near -100, where fp32 itself has steps of 1e-5
+        assert_close(logits(ours, ids), their_logits(theirs, ids), atol=1e-4, rtol=1e-6)
+    assert zoo.greedy(ours, [ids], 4) == zoo.their_greedy(theirs, [ids], 4)
+
+    answers = [ids[5:], ids[:2]]
+    logprobs = ours(zoo.Batch([zoo.documents(ids[:4]), zoo.Example.group(ids[:5], answers)]))[0]
+    alone = [(ids[:4], 3), *((ids[:5] + answer, len(answer)) for answer in answers)]
+    expected = zoo.their_logprobs(partial(their_logits, theirs), alone)
+    zoo.backward(logprobs, expected)
+    close(logprobs, expected)
+    # The embedding's gradient has come back through every layer.
+    theirs_grad = theirs.get_input_embeddings().weight.grad
+    assert (ours.embedding.weight.grad - theirs_grad).norm() < 1e-4 * theirs_grad.norm()
+
+    del theirs, theirs_grad
+    run = tiny.run("sft", tmp_path, start=folder, steps=1, batch_size=1, optimizer={"lr": 1e-5})
+    train(run)
+    with torch.no_grad():
+        after = logits(load_model(run.out / "model"), ids)
+        assert_close(their_logits(zoo.load(run.out / "model"), ids), after, atol=2e-4, rtol=1e-6)
+        assert (after - logits(ours, ids)).abs().max() > 1e-3
