@@ -63,26 +63,47 @@ stages:
     - precision
     - model.pretrained
     - model.spec
+    - model.operators
     - estimate.memory_gb
     - estimate.margin
     - pretrain.batch_size
     - pretrain.optimizer.name
+    - pretrain.optimizer.options
     - pretrain.lora.rank
+    - pretrain.lora.alpha
+    - pretrain.lora.dropout
+    - pretrain.lora.targets
+    - pretrain.lora.tokens
     - pretrain.parallel
     - pretrain.micro_batch_tokens
     - sft.batch_size
     - sft.optimizer.name
+    - sft.optimizer.options
     - sft.lora.rank
+    - sft.lora.alpha
+    - sft.lora.dropout
+    - sft.lora.targets
+    - sft.lora.tokens
     - sft.parallel
     - sft.micro_batch_tokens
     - dpo.batch_size
     - dpo.optimizer.name
+    - dpo.optimizer.options
     - dpo.lora.rank
+    - dpo.lora.alpha
+    - dpo.lora.dropout
+    - dpo.lora.targets
+    - dpo.lora.tokens
     - dpo.parallel
     - dpo.micro_batch_tokens
     - grpo.batch_size
     - grpo.optimizer.name
+    - grpo.optimizer.options
     - grpo.lora.rank
+    - grpo.lora.alpha
+    - grpo.lora.dropout
+    - grpo.lora.targets
+    - grpo.lora.tokens
     - grpo.group_size
     - grpo.max_new_tokens
     - grpo.beta
@@ -116,10 +137,18 @@ stages:
     - pretrain.optimizer.eps
     - pretrain.optimizer.weight_decay
     - pretrain.optimizer.clip
+    - pretrain.optimizer.options
     - pretrain.schedule.name
     - pretrain.schedule.warmup
     - pretrain.schedule.floor
     - pretrain.lora.rank
+    - pretrain.lora.alpha
+    - pretrain.lora.dropout
+    - pretrain.lora.targets
+    - pretrain.lora.tokens
+    - pretrain.router.balance
+    - pretrain.router.z_loss
+    - pretrain.router.bias_rate
     - plugins
     - companions
     outs:
@@ -146,10 +175,18 @@ stages:
     - sft.optimizer.eps
     - sft.optimizer.weight_decay
     - sft.optimizer.clip
+    - sft.optimizer.options
     - sft.schedule.name
     - sft.schedule.warmup
     - sft.schedule.floor
     - sft.lora.rank
+    - sft.lora.alpha
+    - sft.lora.dropout
+    - sft.lora.targets
+    - sft.lora.tokens
+    - sft.router.balance
+    - sft.router.z_loss
+    - sft.router.bias_rate
     - plugins
     - companions
     outs:
@@ -176,10 +213,18 @@ stages:
     - dpo.optimizer.eps
     - dpo.optimizer.weight_decay
     - dpo.optimizer.clip
+    - dpo.optimizer.options
     - dpo.schedule.name
     - dpo.schedule.warmup
     - dpo.schedule.floor
     - dpo.lora.rank
+    - dpo.lora.alpha
+    - dpo.lora.dropout
+    - dpo.lora.targets
+    - dpo.lora.tokens
+    - dpo.router.balance
+    - dpo.router.z_loss
+    - dpo.router.bias_rate
     - dpo.beta
     - plugins
     - companions
@@ -207,10 +252,18 @@ stages:
     - grpo.optimizer.eps
     - grpo.optimizer.weight_decay
     - grpo.optimizer.clip
+    - grpo.optimizer.options
     - grpo.schedule.name
     - grpo.schedule.warmup
     - grpo.schedule.floor
     - grpo.lora.rank
+    - grpo.lora.alpha
+    - grpo.lora.dropout
+    - grpo.lora.targets
+    - grpo.lora.tokens
+    - grpo.router.balance
+    - grpo.router.z_loss
+    - grpo.router.bias_rate
     - grpo.group_size
     - grpo.max_new_tokens
     - grpo.temperature

@@ -14,18 +14,47 @@ model:
     family: llama
     vocab_size: null
     layers: 3
+    loops: 1
     hidden_size: 64
     mlp_size: 192
     heads: 4
     kv_heads: 4
     head_size: 16
     max_positions: 2048
-    rope_theta: 10000.0
     norm_eps: 1.0e-05
-    attention_bias: false
-    mlp_bias: false
     tie_embeddings: true
     init_std: 0.02
+    rope:
+      theta: 10000.0
+      fraction: 1.0
+      scaling: none
+      factor: null
+      original_positions: null
+      low_freq_factor: null
+      high_freq_factor: null
+      attention_factor: null
+      beta_fast: null
+      beta_slow: null
+    sliding: null
+    moe: null
+    attention_size: null
+    attention_cap: null
+    logit_cap: null
+    mlp_limits: []
+    positions: null
+    norm: null
+    norm_placement: null
+    qk_norm: null
+    mlp: null
+    activation: null
+    attention_bias: null
+    output_bias: null
+    mlp_bias: null
+    head_bias: null
+    attention_gate: null
+    scale_embeddings: null
+    exit_gate: null
+  operators: fast
 tokenizer:
   path: null
   vocab_size: 288
@@ -62,12 +91,23 @@ pretrain:
     eps: 1.0e-08
     weight_decay: 0.1
     clip: 1.0
+    options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
   lora:
     rank: 0
+    alpha: null
+    dropout: 0.0
+    targets:
+    - attention
+    - mlp
+    tokens: auto
+  router:
+    balance: 0.01
+    z_loss: 0.001
+    bias_rate: 0.001
   checkpoint:
     every: 100
     keep: 2
@@ -107,12 +147,23 @@ sft:
     eps: 1.0e-08
     weight_decay: 0.1
     clip: 1.0
+    options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
   lora:
     rank: 0
+    alpha: null
+    dropout: 0.0
+    targets:
+    - attention
+    - mlp
+    tokens: auto
+  router:
+    balance: 0.0
+    z_loss: 0.0
+    bias_rate: 0.0
   checkpoint:
     every: 100
     keep: 2
@@ -152,12 +203,23 @@ dpo:
     eps: 1.0e-08
     weight_decay: 0.0
     clip: 1.0
+    options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
   lora:
     rank: 0
+    alpha: null
+    dropout: 0.0
+    targets:
+    - attention
+    - mlp
+    tokens: auto
+  router:
+    balance: 0.0
+    z_loss: 0.0
+    bias_rate: 0.0
   checkpoint:
     every: 100
     keep: 2
@@ -198,12 +260,23 @@ grpo:
     eps: 1.0e-08
     weight_decay: 0.0
     clip: 1.0
+    options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
   lora:
     rank: 0
+    alpha: null
+    dropout: 0.0
+    targets:
+    - attention
+    - mlp
+    tokens: auto
+  router:
+    balance: 0.0
+    z_loss: 0.0
+    bias_rate: 0.0
   checkpoint:
     every: 100
     keep: 2
