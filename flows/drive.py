@@ -1,6 +1,8 @@
 """Driving planned runs to their end, side by side."""
 
+import atexit
 import contextvars
+import gc
 import logging
 import os
 from collections.abc import Sequence
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 def drive(runs: Sequence[Run], *, prefect: bool = True) -> None:
     """How each stage ended is in each run's record: one trial's failure doesn't stop the others."""
     store = runs[0].store
+    # Prefect and MLflow load many objects that never die, and that the collector would visit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     with ExitStack() as stack:
         stack.enter_context(tracked(store, [run.record for run in runs]))
         for run in runs:

@@ -19,7 +19,8 @@ START_SECONDS = 300
 
 # Prefect's own temporary server outlives a driver that is killed. This one ends with its stdin.
 _SERVER = """
-import os, sys, threading, uvicorn
+import gc, os, sys, threading, uvicorn
+gc.set_threshold(100_000)
 threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
 from prefect.server.api.server import create_app
 app = create_app(ephemeral=sys.argv[2] == "private", final=True)

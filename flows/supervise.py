@@ -33,15 +33,19 @@ class Supervisor:
         """Returns once the job has published its artifact."""
         waiting = "waiting for a free slot (launcher.max_jobs)"
         with self.launcher.slot(lambda: self._pause(detail=waiting)) as slot:
-            if self._pick_up():
-                return
-            (self.work / SLICES).unlink(missing_ok=True)
+            live = self._pick_up()
+            if live is None:
+                if self._published():
+                    return
+                (self.work / SLICES).unlink(missing_ok=True)
             stalls = 0
             while True:
                 saved = set(self.work.glob("checkpoints/step-*"))
-                job_id, attempt = self._submit(slot)
+                (job_id, attempt), live = live or self._submit(slot), None
                 if self._follow(attempt):
                     return
+                if (attempt / CANCELLED).exists():  # by another run, before this one wanted it
+                    continue
                 ending = self.launcher.ending(job_id)
                 stalls = stalls + 1 if saved == set(self.work.glob("checkpoints/step-*")) else 0
                 if ending not in _TRY_AGAIN or stalls > self.run.config.launcher.max_stalls:
@@ -50,12 +54,13 @@ class Supervisor:
                     "%s: SLURM ended job %s (%s). Resuming.", self.stage.name, job_id, ending
                 )
 
-    def _pick_up(self) -> bool:
-        """Follow a job that an earlier driver left running. Returns whether it succeeded."""
-        if self.launcher.status(self.work, fresh=True) is None:
-            return self._published()
+    def _pick_up(self) -> tuple[str, Path] | None:
+        """The job that an earlier driver left running, if any."""
+        status = self.launcher.status(self.work, fresh=True)
+        if status is None:
+            return None
         self._note(making=Job.load(self.work).making, started=time.time())
-        return self._follow(attempts(self.work)[-1])
+        return status.job, attempts(self.work)[-1]
 
     def _submit(self, slot: int) -> tuple[str, Path]:
         self._check_cancel()

@@ -1,5 +1,6 @@
 """What runs inside a job, once on each rank."""
 
+import gc
 import logging
 import os
 import shutil
@@ -68,6 +69,8 @@ def execute(work: Path, attempt: Path) -> str:
         job = Job.load(work)
         os.chdir(job.folder)
         _log_to(attempt, rank)
+        if job.stage != "preprocess":
+            _import_torch()
         use_frozen(Path(job.code))
         load_plugins(job.config)
         if rank == 0:
@@ -86,6 +89,15 @@ def execute(work: Path, attempt: Path) -> str:
         _ignore_signals()
     note(attempt, rank, "finished")
     return "finished"
+
+
+def _import_torch() -> None:
+    """A quarter of this import, and most of the exit, is the collector visiting what never dies."""
+    gc.disable()
+    import torch._dynamo  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
 
 
 def _fail(attempt: Path, rank: int, error: BaseException) -> NoReturn:

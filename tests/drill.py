@@ -39,7 +39,7 @@ class Drill:
     def __init__(self, folder, seed, slurm=None):
         self.chance, self.slurm = random.Random(seed), slurm
         self.user = Workspace(folder / "lab", **slurm or {})
-        self.small_disk = self._mount(self.user.store.folder("work"))
+        self.small_disk = self._mount(self.user.store.folder())
         self.steps = STEPS_PER_FAULT * (FAULTS_PER_ROUND + 3)
         self.words = [*quick("sft"), f"sft.steps={self.steps}", "sft.parallel.dp=2"]
         self.words += ["sft.checkpoint.every=10", "launcher.cpus_per_rank=1"]
@@ -47,7 +47,7 @@ class Drill:
 
     @staticmethod
     def _mount(folder):
-        command = ["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", folder]
+        command = ["mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", folder]
         return folder if os.geteuid() == 0 and subprocess.run(command).returncode == 0 else None
 
     def close(self):

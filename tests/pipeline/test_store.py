@@ -1,5 +1,7 @@
 import json
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,14 @@ def test_a_manifest_records_its_version_and_provenance_and_files_are_read_only(t
     artifact = publish(Store(tmp_path), {"w": "1"})
     assert artifact.manifest["version"] == 1 and artifact.manifest["packages"]["torch"]
     assert artifact.manifest["source"] and not (artifact.path / "w").stat().st_mode & 0o222
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a second file system")
+def test_work_on_another_file_system_is_published(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        Path(scratch, "w").write_text("1")
+        Store(tmp_path).publish(Path(scratch), "sft", "k", {})
+    assert (Store(tmp_path).find("sft", "k").path / "w").read_text() == "1"
 
 
 def test_a_damaged_artifact_is_set_aside_and_not_reused(tmp_path, caplog):

@@ -137,10 +137,12 @@ class Store:
         return self._install(draft, outside.manifest["stage"], outside.key)
 
     def _install(self, draft: Path, stage: str, key: str) -> Artifact:
+        target = self.folder("artifacts", stage) / key
+        if draft.stat().st_dev != target.parent.stat().st_dev:  # work/ may be a link to scratch
+            draft = Path(shutil.copytree(draft, self.folder("drafts") / uuid.uuid4().hex))
         for path in files_under(draft):
             path.chmod(0o444)  # hard links share these files, so a write would reach every copy
         sync_folder(draft)
-        target = self.folder("artifacts", stage) / key
         replaced = self._set_aside(target, "drafts")
         draft.rename(target)
         shutil.rmtree(replaced, ignore_errors=True)
