@@ -1,79 +1,155 @@
-"""A KV cache that holds each prompt once, however many completions continue it."""
+"""A paged KV cache. Sequences share a prompt's blocks, and copy one only to write to it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainworks.config.model import ModelSpec
 from trainworks.model.attention import Attend, Rule
 
+BLOCK = 16  # tokens
 
-class GroupCache:
-    """Keys and values for `len(lengths)` prompts with `group` completions each.
 
-    Sequence `s` continues prompt `s // group`. `live` lists the unfinished sequences, which are
-    the only ones that go through the model's layers.
-    """
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
 
-    def __init__(
-        self, spec: ModelSpec, lengths: Sequence[int], group: int, new_tokens: int, like: Tensor
-    ) -> None:
-        self.prompts, self.group, longest = len(lengths), group, max(lengths)
-        start = (spec.slots, 2, self.prompts, spec.kv_heads)
-        self.shared = like.new_zeros(*start, longest, spec.head_size)
-        self.own = like.new_zeros(*start, group, new_tokens, spec.head_size)
-        self.lengths = torch.tensor(lengths, device=like.device)
-        self.absent = torch.arange(longest, device=like.device) >= self.lengths[:, None]
-        self.places = torch.tensor(
-            [(prompt, at) for prompt, length in enumerate(lengths) for at in range(length)],
-            device=like.device,
-        ).T
-        self.live = torch.arange(self.prompts * group, device=like.device)
-        self.filled = 0
 
-    @property
-    def positions(self) -> Tensor:
-        return self.lengths[self.live // self.group] + self.filled
+@dataclass
+class Table:
+    """A sequence's blocks, in order. All forks of one `family` have the same first `shared`."""
 
-    def recording(self, attend: Attend) -> Attend:
+    blocks: list[int]
+    length: int
+    shared: int
+    family: object
+
+
+class PagedCache:
+    def __init__(self, spec: ModelSpec, blocks: int, like: Tensor) -> None:
+        # Not left empty: a masked value has weight 0, which would still spread a NaN.
+        self.pool = like.new_zeros(spec.slots, 2, spec.kv_heads, blocks, BLOCK, spec.head_size)
+        self.blocks, self.free = blocks, list(reversed(range(blocks)))
+        self.references: Counter[int] = Counter()
+
+    def open(self, length: int) -> Table:
+        """Room for a prompt, which `recording` fills."""
+        blocks = [self._take() for _ in range(blocks_for(length))]
+        return Table(blocks, length, length // BLOCK, object())
+
+    def fork(self, table: Table) -> Table:
+        self.references.update(table.blocks)
+        return replace(table, blocks=list(table.blocks))
+
+    def release(self, table: Table) -> None:
+        self.references.subtract(table.blocks)
+        self.free += [block for block in table.blocks if not self.references[block]]
+        table.blocks = []
+
+    def extend(self, tables: Sequence[Table]) -> None:
+        """Give each sequence a place for one more token, in a block that is its own."""
+        copies = []
+        for table in tables:
+            if table.length % BLOCK == 0:
+                table.blocks.append(self._take())
+            elif self.references[last := table.blocks[-1]] > 1:
+                self.references[last] -= 1
+                table.blocks[-1] = self._take()
+                copies.append((last, table.blocks[-1]))
+            table.length += 1
+        if copies:
+            sources, targets = torch.tensor(copies, device=self.pool.device).T
+            for stored in self.pool:
+                stored.index_copy_(2, targets, stored.index_select(2, sources))
+
+    def _take(self) -> int:
+        block = self.free.pop()
+        self.references[block] = 1
+        return block
+
+    def recording(self, tables: Sequence[Table], attend: Attend) -> Attend:
         """`attend`, also keeping the keys and values of the prompts that pass through it."""
+        cells = [(np.c_[t.blocks] * BLOCK + np.arange(BLOCK)).ravel()[: t.length] for t in tables]
+        places = torch.from_numpy(np.concatenate(cells)).to(self.pool.device)
 
         def record(slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-            prompt, position = self.places
-            keys, values = self.shared[slot]
-            keys[prompt, :, position], values[prompt, :, position] = k, v
+            _write(self.pool[slot], places, k, v)
             return attend(slot, q, k, v, rule)
 
         return record
 
-    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        """Attend from one new token of each live sequence."""
-        prompt, member = self.live // self.group, self.live % self.group
-        shared_keys, shared_values = self.shared[slot]  # [prompts, kv, longest, size]
-        keys, values = self.own[slot, ..., : self.filled + 1, :]  # [prompts, kv, group, new, size]
-        keys[prompt, :, member, -1], values[prompt, :, member, -1] = k, v
 
-        kv_heads, size = k.shape[1:]
-        queries = q.new_zeros(self.prompts, kv_heads, self.group, q.shape[1] // kv_heads, size)
-        queries[prompt, :, member] = q.unflatten(1, (kv_heads, -1)) * size**-0.5
-        # All of a group's queries meet the prompt's keys in one matrix product.
-        on_prompt = queries.flatten(2, 3) @ shared_keys.mT
-        scores = torch.cat([on_prompt, (queries @ keys.mT).flatten(2, 3)], dim=-1)
+class NextToken:
+    """Attention from the last token of each table, which `extend` has made room for.
+
+    A family's queries meet its shared keys in one matrix product, so a prompt is read once too.
+    """
+
+    def __init__(self, cache: PagedCache, tables: Sequence[Table]) -> None:
+        self.pool, device = cache.pool, cache.pool.device
+        families: dict[object, tuple[int, list[Table]]] = {}
+        rows = []
+        for table in tables:
+            family, members = families.setdefault(table.family, (len(families), []))
+            place = table.blocks[-1] * BLOCK + (table.length - 1) % BLOCK
+            rows.append((family, len(members), place, table.length - 1, table.shared * BLOCK))
+            members.append(table)
+        self.size = len(families), max(len(members) for _, members in families.values())
+        self.family, self.member, self.places, self.positions, self.split = torch.tensor(
+            rows, device=device
+        ).T
+        self.shared = _padded([t.blocks[: t.shared] for _, (t, *_) in families.values()], device)
+        self.own = _padded([table.blocks[table.shared :] for table in tables], device)
+        self.masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        stored = self.pool[slot]
+        _write(stored, self.places, k, v)
+        # [kv_heads, sequences, heads of each, size]
+        q = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1)
+        keys, values = _read(stored, self.own)
+        shared_keys, shared_values = _read(stored, self.shared)
+        scores = torch.cat([self._by_family(q, shared_keys.mT), q @ keys.mT], dim=-1).float()
         if rule.cap:
-            scores = (scores / rule.cap).tanh() * rule.cap
-        scores.masked_fill_(self._hidden(rule.window)[:, None, None], -torch.inf)
-        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
-        to_prompt, to_own = weights.split([on_prompt.shape[-1], self.filled + 1], dim=-1)
-        mixed = to_own.unflatten(2, (self.group, -1)) @ values
-        mixed += (to_prompt @ shared_values).view_as(mixed)
-        return mixed[prompt, :, member].flatten(1, 2)
+            scores = (scores / rule.cap).tanh_() * rule.cap
+        weights = scores.masked_fill_(self._hidden(rule.window), -torch.inf).softmax(-1).to(q.dtype)
+        to_shared, to_own = weights.split([shared_keys.shape[2], keys.shape[2]], dim=-1)
+        mixed = to_own @ values + self._by_family(to_shared, shared_values)
+        return mixed.transpose(0, 1).flatten(1, 2)
+
+    def _by_family(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Each sequence's rows times its family's matrix."""
+        grouped = rows.new_zeros(len(rows), *self.size, *rows.shape[2:])
+        grouped[:, self.family, self.member] = rows
+        products = (grouped.flatten(2, 3) @ matrices).unflatten(2, grouped.shape[2:4])
+        return products[:, self.family, self.member]
 
     def _hidden(self, window: int | None) -> Tensor:
-        """[prompts, keys]: which of a prompt's keys, and then of its own, a new token can't see."""
-        longest, device = self.absent.shape[1], self.absent.device
-        own = torch.arange(self.filled + 1, device=device).expand(self.prompts, -1)
-        shared = torch.arange(longest, device=device) - self.lengths[:, None]
-        behind = self.filled - torch.cat([shared, own], dim=1)
-        absent = torch.cat([self.absent, own < 0], dim=1)
-        return absent | (behind >= window) if window else absent
+        """[sequences, 1, shared and own keys]: padding, and what lies outside the window."""
+        if window not in self.masks:
+            split, last = self.split[:, None], self.positions[:, None]
+            shared, own = (
+                torch.arange(table.shape[1] * BLOCK, device=table.device)
+                for table in (self.shared, self.own)
+            )
+            at = torch.cat([torch.where(shared < split, shared, last + 1), own + split], dim=1)
+            hidden = (at > last) | (at <= last - window) if window else at > last
+            self.masks[window] = hidden[:, None]
+        return self.masks[window]
+
+
+def _padded(rows: list[list[int]], device: torch.device) -> Tensor:
+    width = max(1, *map(len, rows))
+    return torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+
+
+def _write(stored: Tensor, places: Tensor, k: Tensor, v: Tensor) -> None:
+    stored.flatten(2, 3).index_copy_(2, places, torch.stack([k, v]).transpose(1, 2))
+
+
+def _read(stored: Tensor, table: Tensor) -> Tensor:
+    """Keys and values: [2, kv_heads, rows of the table, tokens, size]."""
+    return stored.index_select(2, table.flatten()).unflatten(2, table.shape).flatten(3, 4)

@@ -1,23 +1,52 @@
 """Greedy and sampled completions that don't depend on how prompts are batched."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trainworks.data.batch import Batch
+from trainworks.config.alignment import SamplingConfig
+from trainworks.data.batch import Batch, split_by_tokens
 from trainworks.data.example import Example, Segment, Tokens
-from trainworks.generate.cache import GroupCache
+from trainworks.data.tokenizer import load_backend, read_tokens
+from trainworks.generate.cache import BLOCK, NextToken, PagedCache, Table, blocks_for
 from trainworks.model.decoder import Decoder
+
+_PREFILL_TOKENS = 4096
+
+
+@dataclass
+class Completion:
+    """It ends with the token that stopped it, unless it was cut off.
+
+    `logprobs` and `entropy`, a sum over its tokens, are at the temperature but before top-k and
+    top-p, as training scores them.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropy: float = 0.0
+    stopped: bool = False
+
+
+class _Running(NamedTuple):
+    prompt: int
+    table: Table
+    draws: NDArray[np.float64]
+    completion: Completion
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Makes `group` completions for each prompt, for `batch` prompts at a time.
+    """Makes `group` completions for each prompt, with room for `batch` whole groups.
 
-    A temperature of 0 is greedy. A completion ends with its stop token, unless it was cut off.
+    A temperature of 0 is greedy. A waiting prompt starts as soon as enough sequences have ended.
     """
 
     stop_ids: Collection[int]
@@ -25,58 +54,157 @@ class Sampler:
     group: int = 1
     temperature: float = 0.0
     batch: int = 32
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
+    decode: Callable[[list[int]], str] = str
+
+    @classmethod
+    def of(
+        cls, config: SamplingConfig, tokenizer: Path, group: int = 1, batch: int = 32
+    ) -> "Sampler":
+        backend = load_backend(tokenizer)
+        # Special tokens decode to nothing, so a stop string that is one has to stop by its id.
+        added = backend.get_added_tokens_decoder().items()
+        named = [index for index, token in added if token.content in config.stop]
+        return cls(
+            {*read_tokens(tokenizer).stop_ids, *named},
+            *(config.max_new_tokens, group, config.temperature, batch),
+            *(config.top_k, config.top_p, config.stop, backend.decode),
+        )
+
+    def text(self, completion: Completion) -> str:
+        """Without the stop token, and cut before the first stop string."""
+        tokens = completion.tokens
+        text = self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
+        return text[: min((text.find(stop) for stop in self.stop if stop in text), default=None)]
 
     @torch.no_grad()
-    def complete(
+    def sample(
         self, model: Decoder, prompts: Sequence[Tokens], seeds: Sequence[Sequence[int]]
-    ) -> list[list[list[int]]]:
-        """Tokens by prompt and completion. A prompt's draws come from its own seed alone."""
-        groups = []
-        for start in range(0, len(prompts), self.batch):
-            part = slice(start, start + self.batch)
-            groups += self._complete_batch(model, prompts[part], seeds[part])
+    ) -> list[list[Completion]]:
+        """A group for each prompt. A completion's draws come from that seed and its place alone."""
+        groups = [[Completion() for _ in range(self.group)] for _ in prompts]
+        if not groups:
+            return []
+        cache, waiting = self._cache(model, prompts), deque(range(len(prompts)))
+        live: list[_Running] = []
+        while waiting or live:
+            logits = [self._advance(model, cache, live)] if live else []
+            if started := self._admit(cache, prompts, waiting, live):
+                tables, first = self._prefill(model, cache, [prompts[index] for index in started])
+                logits.append(first)
+                for index, forks in zip(started, tables, strict=True):
+                    chance = np.random.default_rng(seeds[index])
+                    draws = chance.random((self.group, self.max_new_tokens))
+                    live += map(_Running, [index] * self.group, forks, draws, groups[index])
+            uniform = np.array([one.draws[len(one.completion.tokens)] for one in live])
+            picks = self.pick(torch.cat(logits), torch.from_numpy(uniform))
+            del logits
+            for one, *picked in zip(live, *(part.tolist() for part in picks), strict=True):
+                if not self._add(one.completion, *picked):
+                    cache.release(one.table)
+            live = [one for one in live if one.table.blocks]
         return groups
 
-    def _complete_batch(
-        self, model: Decoder, prompts: Sequence[Tokens], seeds: Sequence[Sequence[int]]
-    ) -> list[list[list[int]]]:
-        shape = (self.group, self.max_new_tokens)
-        draws = np.concatenate([np.random.default_rng(seed).random(shape) for seed in seeds])
-        cache, logits = self.prefill(model, prompts)
-        uniform = torch.from_numpy(draws).to(logits.device)
-        completions: list[list[int]] = [[] for _ in draws]
-        for step in range(self.max_new_tokens):
-            tokens = self.pick(logits, uniform[cache.live, step])
-            picked = tokens.tolist()
-            for sequence, token in zip(cache.live.tolist(), picked, strict=True):
-                completions[sequence].append(token)
-            going = [index for index, token in enumerate(picked) if token not in self.stop_ids]
-            if not going or step + 1 == self.max_new_tokens:
-                break
-            cache.live = cache.live[going]
-            logits = self.advance(model, cache, tokens[going])
-        return [completions[at : at + self.group] for at in range(0, len(draws), self.group)]
+    def pick(self, logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's token, its log-probability and the row's entropy.
 
-    def prefill(self, model: Decoder, prompts: Sequence[Tokens]) -> tuple[GroupCache, Tensor]:
-        """Run each prompt once. Returns the cache, and each sequence's first logits."""
-        weight = model.head_weight
-        batch = Batch([Example((Segment.of(p, trained=False),)) for p in prompts], weight.device)
-        lengths = [span.length for span in batch.spans]
-        cache = GroupCache(model.spec, lengths, self.group, self.max_new_tokens, weight)
-        attend = cache.recording(model.attention(batch.spans, weight.dtype))
-        last = model.hidden(batch.tokens, batch.positions, attend, cache.lengths.cumsum(0) - 1)
-        return cache, model.logits(last).repeat_interleave(self.group, dim=0)
-
-    def advance(self, model: Decoder, cache: GroupCache, tokens: Tensor) -> Tensor:
-        logits = model.logits(model.hidden(tokens, cache.positions, cache))
-        cache.filled += 1
-        return logits
-
-    def pick(self, logits: Tensor, uniform: Tensor) -> Tensor:
-        """Inverts each row's distribution at its uniform draw."""
+        The token inverts the row's distribution at its uniform draw.
+        """
+        logprobs = (logits / (self.temperature or 1)).log_softmax(-1)
+        chances = logprobs.exp()
+        entropies = torch.linalg.vecdot(chances, logprobs.clamp(min=-1e4)).neg_()
         if self.temperature == 0:
-            return logits.argmax(-1)
-        # In fp32, a running sum near 1 would round the vocabulary's rare tokens away.
-        cumulative = (logits / self.temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
-        chosen = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-        return chosen.squeeze(1).clamp_(max=logits.shape[-1] - 1)
+            tokens = logits.argmax(-1, keepdim=True)
+        else:
+            # In fp32, a running sum near 1 would round the vocabulary's rare tokens away.
+            cumulative = self._likeliest(chances).cumsum(-1, dtype=torch.float64)
+            point = uniform.to(logits.device)[:, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, point, right=True)
+            tokens.clamp_(max=logits.shape[-1] - 1)
+        return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], entropies
+
+    def _likeliest(self, chances: Tensor) -> Tensor:
+        """Zero for all but the top k, and then all but the fewest that hold top p of those."""
+        if self.top_k is None and self.top_p == 1:
+            return chances
+        top, order = chances.topk(min(self.top_k or chances.shape[1], chances.shape[1]))
+        if self.top_p < 1:
+            mass = top.cumsum(-1)
+            top = top.masked_fill(mass - top >= self.top_p * mass[:, -1:], 0)
+        return torch.zeros_like(chances).scatter_(1, order, top)
+
+    def _add(self, completion: Completion, token: int, logprob: float, entropy: float) -> bool:
+        """Append a token. Returns whether the completion goes on."""
+        completion.tokens.append(token)
+        completion.logprobs.append(logprob)
+        completion.entropy += entropy
+        completion.stopped = token in self.stop_ids or self._holds_stop(completion.tokens)
+        return not completion.stopped and len(completion.tokens) < self.max_new_tokens
+
+    def _holds_stop(self, tokens: list[int]) -> bool:
+        if not self.stop:
+            return False
+        # A token has at least a byte. Decoding from the middle can mislead, so a hit is checked.
+        tail = self.decode(tokens[-max(len(stop.encode()) for stop in self.stop) - 4 :])
+        return any(stop in tail and stop in self.decode(tokens) for stop in self.stop)
+
+    def _blocks(self, length: int, sequences: int) -> int:
+        """The most that a prompt and that many of its completions can come to hold."""
+        own = blocks_for(length % BLOCK + self.max_new_tokens - 1)
+        return length // BLOCK + sequences * own
+
+    def _cache(self, model: Decoder, prompts: Sequence[Tokens]) -> PagedCache:
+        needs = sorted(self._blocks(len(prompt), self.group) for prompt in prompts)
+        return PagedCache(model.spec, sum(needs[-self.batch :]), model.head_weight)
+
+    def _admit(
+        self,
+        cache: PagedCache,
+        prompts: Sequence[Tokens],
+        waiting: deque[int],
+        live: Sequence[_Running],
+    ) -> list[int]:
+        """Prompts that can run to their end beside the live ones, so none is ever evicted."""
+        running = Counter(one.prompt for one in live)
+        room = cache.blocks - sum(self._blocks(len(prompts[p]), n) for p, n in running.items())
+        started: list[int] = []
+        while waiting and len(live) + (len(started) + 1) * self.group <= self.batch * self.group:
+            if (room := room - self._blocks(len(prompts[waiting[0]]), self.group)) < 0:
+                break
+            started.append(waiting.popleft())
+        return started
+
+    def _prefill(
+        self, model: Decoder, cache: PagedCache, prompts: Sequence[Tokens]
+    ) -> tuple[list[list[Table]], Tensor]:
+        """Run each prompt once. Returns each group's tables, and each sequence's first logits."""
+        examples = [Example((Segment.of(prompt, trained=False),)) for prompt in prompts]
+        weight, states, groups = model.head_weight, [], []
+        for run in split_by_tokens(examples, _PREFILL_TOKENS):
+            batch, tables = Batch(run, weight.device), [cache.open(e.size) for e in run]
+            attend = cache.recording(tables, model.attention(batch.spans, weight.dtype))
+            ends = batch.tokens.new_tensor([span.start + span.length - 1 for span in batch.spans])
+            states.append(model.hidden(batch.tokens, batch.positions, attend, ends))
+            groups += [[t, *(cache.fork(t) for _ in range(self.group - 1))] for t in tables]
+        return groups, model.logits(torch.cat(states)).repeat_interleave(self.group, dim=0)
+
+    def _advance(self, model: Decoder, cache: PagedCache, live: Sequence[_Running]) -> Tensor:
+        cache.extend(tables := [one.table for one in live])
+        attend = NextToken(cache, tables)
+        tokens = attend.positions.new_tensor([one.completion.tokens[-1] for one in live])
+        return model.logits(model.hidden(tokens, attend.positions, attend))
+
+    @torch.no_grad()
+    def rehearse(self, model: Decoder, prompts: Sequence[Tokens]) -> None:
+        """Allocate what `sample` would at its fullest, without reading a tensor's values."""
+        cache = self._cache(model, prompts)
+        groups, logits = self._prefill(model, cache, prompts[: self.batch])
+        live = [_Running(0, t, np.zeros(0), Completion([0])) for group in groups for t in group]
+        if self.max_new_tokens > 1:
+            for _ in range(self.max_new_tokens - 2):
+                cache.extend([one.table for one in live])
+            del logits
+            logits = self._advance(model, cache, live)
+        self.pick(torch.cat([logits]), logits.new_zeros(len(logits), dtype=torch.float64))
