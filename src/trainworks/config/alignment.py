@@ -1,48 +1,84 @@
 """Settings of DPO and GRPO."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from trainworks.config.data import Kind
-from trainworks.config.section import setting
+from trainworks.config.rewards import Rewards, reward_uses, rewards_of
+from trainworks.config.section import Section, setting
 from trainworks.config.training import TrainConfig
 from trainworks.errors import ConfigError
+from trainworks.plugins import Use
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpoConfig(TrainConfig):
+    """`label_smoothing` is the share of pairs whose label is taken to be wrong."""
+
     kind: ClassVar[Kind] = "preference"
 
     beta: float = setting(0.1, above=0)
+    loss: Literal["sigmoid", "robust", "ipo"] = "sigmoid"
+    label_smoothing: float = setting(0.0, least=0, below=0.5)
+    sft_weight: float = setting(0.0, least=0)
+
+    def check(self) -> None:
+        super().check()
+        if self.loss == "ipo" and self.label_smoothing:
+            raise ConfigError("label_smoothing", "applies to the sigmoid and robust losses only.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrpoConfig(TrainConfig):
+class SamplingConfig(Section):
+    """How a completion is drawn. It ends on the model's stop tokens or on a `stop` string."""
+
+    max_new_tokens: int = setting(256, least=1)
+    temperature: float = setting(1.0, above=0)
+    top_k: int | None = setting(None, least=1)
+    top_p: float = setting(1.0, above=0, most=1)
+    stop: tuple[str, ...] = ()
+
+    def check_sampling(self, max_length: int) -> None:
+        if "" in self.stop:
+            raise ConfigError("stop", "holds an empty string, which would end every completion.")
+        if self.max_new_tokens >= max_length:
+            raise ConfigError(
+                "max_new_tokens",
+                f"{self.max_new_tokens} leaves no room for a prompt within max_length "
+                f"({max_length}). Lower it, or raise max_length.",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(SamplingConfig, TrainConfig):
     """`beta` weighs the KL penalty; at 0 no reference model is kept."""
 
     kind: ClassVar[Kind] = "prompts"
 
     group_size: int = setting(8, least=2)
-    max_new_tokens: int = setting(256, least=1)
-    temperature: float = setting(1.0, above=0)
+    rewards: Rewards = ("math",)
     beta: float = setting(0.0, least=0)
-    rewards: tuple[Literal["math"], ...] = ("math",)
+    kl_correction: bool = False
+    normalize: Literal["token", "sequence", "constant"] = "token"
+    scale_advantages: bool = True
+    mask_truncated: bool = False
+    skip_uniform: bool = False
+    max_failed: float = setting(0.5, least=0, below=1, execution=True)
 
     def check(self) -> None:
         super().check()
-        check_room(self.max_new_tokens, self.max_length)
-        if not self.rewards:
-            raise ConfigError("rewards", "needs at least one reward, such as [math].")
+        self.check_sampling(self.max_length)
+        if not any(reward.weight for reward in rewards_of(self.rewards)):
+            raise ConfigError("rewards", "needs at least one reward with a weight, such as [math].")
+        if self.top_k == 1:
+            raise ConfigError("top_k", "at 1 a group's completions are all the same.")
+        if self.kl_correction and not self.beta:
+            raise ConfigError("kl_correction", "corrects the KL penalty, but beta is 0.")
+
+    def uses(self) -> Iterable[Use]:
+        return [*super().uses(), *reward_uses(self.rewards, "rewards")]
 
     @property
     def reserve(self) -> int:
         return self.max_new_tokens
-
-
-def check_room(max_new_tokens: int, max_length: int) -> None:
-    if max_new_tokens >= max_length:
-        raise ConfigError(
-            "max_new_tokens",
-            f"{max_new_tokens} leaves no room for a prompt within max_length ({max_length}). "
-            "Lower it, or raise max_length.",
-        )

@@ -7,6 +7,7 @@ _NUMBER = r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)
 _MARKER = re.compile(r"####|^A:|\b[Aa]nswer(?: is:?|:)|\\boxed\{", re.MULTILINE)
 # A number, with at most a currency sign before it and a unit after it.
 _QUANTITY = re.compile(rf"[$€£*\s]*({_NUMBER})[*%$]*(?:\.|\s+[^\W\d]{{2}}.*|[^\W\d]{{20}}.*)?")
+_FORMULA = re.compile(r"\$\$?([^$\n]+)\$|\\\(([^\n]{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL)
 _LONGEST_NUMBER = 1000
 
 
@@ -21,8 +22,15 @@ def marked_answer(text: str) -> str | None:
 
 
 def final_answer(text: str) -> str | None:
-    """The marked answer of a completion, or else its last number."""
-    return marked_answer(text) or next(reversed(re.findall(_NUMBER, text)), None)
+    """The marked answer of a completion, or else its last number or the LaTeX that holds it."""
+    if marked := marked_answer(text):
+        return marked
+    numbers = list(re.finditer(_NUMBER, text))
+    for formula in reversed(list(_FORMULA.finditer(text))):
+        inside = formula[formula.lastindex or 0]
+        if re.search(r"[\\^]", inside) and not (numbers and numbers[-1].start() >= formula.end()):
+            return inside.strip()
+    return numbers[-1].group() if numbers else None
 
 
 def gold_answer(answer: object) -> str:

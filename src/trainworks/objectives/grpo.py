@@ -1,102 +1,124 @@
-"""Group relative policy optimization (Shao et al. 2024): on-policy, averaged over tokens."""
+"""Group relative policy optimization (Shao et al. 2024)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from trainworks.config.alignment import GrpoConfig
+from trainworks.config.model import ModelSpec
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example
-from trainworks.data.tokenizer import load_decoder, read_tokens
-from trainworks.generate.sampler import Sampler
+from trainworks.data.shards import Shard
 from trainworks.objectives.objective import Averages, Objective, Setting
-from trainworks.objectives.rewards import REWARDS
+from trainworks.objectives.rewards.panel import Panel
+from trainworks.objectives.rollouts import Group, Rollouts, check_rows
 
 
-def advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+def advantages(rewards: NDArray[np.float64], scale: bool = True) -> NDArray[np.float64]:
     """A group's rewards, standardized. Equal rewards give exact zeros, not amplified rounding."""
-    if np.ptp(rewards) == 0:
+    if not len(rewards) or np.ptp(rewards) == 0:
         return np.zeros_like(rewards)
-    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4 if scale else 1)
 
 
 class Grpo(Objective[GrpoConfig]):
+    """All of an example's values are per target."""
+
     def __init__(self, config: GrpoConfig, setting: Setting) -> None:
         super().__init__(config, setting)
         self.temperature = config.temperature
         self.reference = setting.policy.frozen_copy() if config.beta else None
-        self.decode = load_decoder(setting.tokenizer)
-        self.sampler = Sampler(
-            read_tokens(setting.tokenizer).stop_ids,
-            config.max_new_tokens,
-            config.group_size,
-            config.temperature,
-            setting.policy.plan.rollout_prompts,
-        )
-        self.metrics = ("kl",) if config.beta else ()
+        self.rollouts = Rollouts(config, setting)
+        self.metrics = ("kl",) * bool(config.beta)
 
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        config, values, totals = self.config, batch.values, {}
         ratio = (logprobs - logprobs.detach()).exp()  # 1, with the policy's gradient
-        loss = -(ratio * batch.values["advantages"][batch.owners]).sum()
-        if self.reference is None:
-            return loss, {}
-        gap = batch.values["reference"] - logprobs
-        kl = (gap.exp() - gap - 1).sum()
-        return loss + self.config.beta * kl, {"kl": kl}
+        losses = -ratio * values["advantages"]
+        if config.beta:
+            gap = values["reference"] - logprobs
+            kl = (gap.exp() - gap - 1) * (ratio if config.kl_correction else 1)
+            losses, totals["kl"] = losses + config.beta * kl, kl.sum()
+        return (values["weights"] * losses).sum(), totals
 
     def collect(
         self, rows: Sequence[Example], seeds: Sequence[Sequence[int]]
     ) -> tuple[list[Example], Averages]:
-        prompts = [row.segments[0].tokens for row in rows]
-        groups = self.sampler.complete(self.setting.policy.gathered(), prompts, seeds)
-        scores = np.array(
-            [[self._score(c, row) for c in group] for row, group in zip(rows, groups, strict=True)]
-        ).reshape(len(rows), self.config.group_size, len(self.config.rewards))
-        rewards = np.nansum(scores, axis=2)
-        examples = [
-            replace(Example.group(prompt, group), values={"advantages": np.r_[0, advantages(r)]})
-            for prompt, group, r in zip(prompts, groups, rewards, strict=True)
-        ]
-        if self.reference is not None:
-            scored = zip(examples, self.reference.score(examples, self.temperature), strict=True)
-            examples = [replace(e, values={**e.values, "reference": s}) for e, s in scored]
-        flat = [completion for group in groups for completion in group]
-        return examples, {
-            "reward": (rewards.sum(), len(flat)),
-            "completion_length": (sum(map(len, flat)), len(flat)),
-            "truncated": (sum(c[-1] not in self.sampler.stop_ids for c in flat), len(flat)),
-            "unparsed": (np.isnan(scores).any(axis=2).sum(), len(flat)),
-            "zero_variance": ((np.ptp(rewards, axis=1) == 0).sum(), len(rows)),
-        }
+        groups, averages = self.rollouts.sample(rows, seeds)
+        return self.examples(groups), averages
 
-    def _score(self, completion: list[int], row: Example) -> list[float]:
-        text = self.decode(completion)
-        scores = (REWARDS[name](text, row.columns) for name in self.config.rewards)
-        return [np.nan if score is None else score for score in scores]
+    def examples(self, groups: Sequence[Group]) -> list[Example]:
+        """What is trained of sampled groups. Every rank must call this."""
+        examples = [example for example in map(self._example, groups) if example.targets]
+        examples = self._weighted(examples)
+        if self.reference is None:
+            return examples
+        scores = self.reference.score(examples, self.temperature)
+        scored = zip(examples, scores, strict=True)
+        return [replace(e, values={**e.values, "reference": s}) for e, s in scored]
+
+    def _example(self, group: Group) -> Example:
+        """A completion whose reward failed is left out, of the baseline too."""
+        config, scored = self.config, np.flatnonzero(~np.isnan(group.rewards))
+        found = advantages(group.rewards[scored], config.scale_advantages)
+        kept = [
+            (group.completions[index], advantage)
+            for index, advantage in zip(scored, found, strict=True)
+            if (group.completions[index].stopped or not config.mask_truncated)
+            and (found.any() or not config.skip_uniform)
+        ]
+        values = {
+            "advantages": np.array([advantage for c, advantage in kept for _ in c.tokens]),
+        }
+        return replace(Example.group(group.prompt, [c.tokens for c, _ in kept]), values=values)
+
+    def _weighted(self, examples: list[Example]) -> list[Example]:
+        """The loop divides by the step's tokens. Weights turn that into the chosen average."""
+        lengths = [np.array([child.targets for child in e.segments[1:]]) for e in examples]
+        counts = [sum(example.targets for example in examples), sum(map(len, lengths))]
+        tokens, completions = self.setting.policy.world.sum(counts)
+        weighted = []
+        for example, own in zip(examples, lengths, strict=True):
+            mean, size = tokens / completions, example.targets
+            divisor = {
+                "token": np.full(size, mean),
+                "sequence": np.repeat(own, own),
+                "constant": np.full(size, self.config.max_new_tokens),
+            }[self.config.normalize]
+            weighted.append(replace(example, values={**example.values, "weights": mean / divisor}))
+        return weighted
+
+    def open(self, shard: Shard, rows: Iterable[int]) -> Callable[[int], Example]:
+        return self.rollouts.open(shard, rows)
 
     def concern(self, metrics: dict[str, float]) -> str | None:
-        if metrics["zero_variance"] == 1 and metrics["reward"] == 0:
+        cut_off = f"{metrics['truncated']:.0%} of completions were cut off"
+        if metrics["zero_variance"] == 1 and metrics.get("reward") == 0:
             return (
-                f"Every reward was zero ({metrics['truncated']:.0%} of completions were cut off), "
-                "so the step had no signal. Raise grpo.max_new_tokens, or use easier prompts."
+                f"EVERY REWARD WAS ZERO ({cut_off}, and {metrics['unparsed']:.0%} held nothing "
+                "to score), so the step had no signal. Raise grpo.max_new_tokens, use easier "
+                "prompts, or try the reward with `trainworks reward test`."
             )
+        if self.config.mask_truncated and metrics["truncated"] == 1:
+            return f"{cut_off} and masked, so nothing was trained. Raise grpo.max_new_tokens."
         return None
+
+    @classmethod
+    def preflight(cls, config: GrpoConfig, spec: ModelSpec, shards: Sequence[Shard]) -> None:
+        panel = Panel(config.rewards)
+        panel.check()
+        for shard in shards:
+            check_rows(panel, shard, range(len(shard)))
 
     @classmethod
     def worst_case(cls, config: GrpoConfig, largest: Example) -> Example:
         completions = [[0] * config.max_new_tokens] * config.group_size
         group = Example.group(largest.segments[0].tokens, completions)
-        sizes = {"advantages": len(group.segments), "reference": group.targets}
-        return replace(group, values={name: np.zeros(size) for name, size in sizes.items()})
+        names = ("advantages", "weights", "reference")
+        return replace(group, values={name: np.zeros(group.targets) for name in names})
 
-    @torch.no_grad()
     def rehearse(self, worst: Example, prompts: int) -> None:
-        model = self.setting.policy.gathered()
-        cache, logits = self.sampler.prefill(model, [worst.segments[0].tokens] * prompts)
-        cache.filled = self.config.max_new_tokens - 1
-        tokens = self.sampler.pick(logits, logits.new_zeros(len(logits), dtype=torch.float64))
-        self.sampler.advance(model, cache, tokens)
+        self.rollouts.rehearse(worst.segments[0].tokens, prompts)

@@ -3,20 +3,26 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from trainworks.config.model import ModelSpec
 from trainworks.config.training import TrainConfig
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard
+from trainworks.files import read_versioned, write_versioned
 from trainworks.parallel.replica import Replica
 
 C = TypeVar("C", bound=TrainConfig)
 
 # name -> (total, count) on this rank. Every rank gives the same names.
 Averages = dict[str, tuple[float, float]]
+# Given a name and a function that all ranks must call: its result, which may be a stored one.
+Once = Callable[[str, Callable[[], Any]], Any]
+
+KEPT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,19 @@ class Setting:
     tokenizer: Path
     work: Path
     seed: int
+    once: Once | None = None
+
+    def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A result that the starting weights and its name decide. Every rank must call this."""
+        if self.once is not None:
+            return self.once(name, compute)
+        world, path = self.policy.world, self.work / f"{name}.json"
+        if not world.any(not path.exists()):
+            return read_versioned(path, KEPT_VERSION)["value"]
+        value = compute()
+        if world.leads:
+            write_versioned(path, KEPT_VERSION, {"value": value})
+        return value
 
 
 class Objective(Generic[C]):
@@ -62,6 +81,10 @@ class Objective(Generic[C]):
     def concern(self, metrics: dict[str, float]) -> str | None:
         """A warning, if a step's metrics show that it could not have learnt anything."""
         return None
+
+    @classmethod
+    def preflight(cls, config: C, spec: ModelSpec, shards: Sequence[Shard]) -> None:
+        """Refuse, before any stage trains, what would fail in this one."""
 
     @classmethod
     def worst_case(cls, config: C, largest: Example) -> Example:

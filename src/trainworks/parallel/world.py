@@ -39,6 +39,13 @@ class World:
     def any(self, flag: bool) -> bool:
         return bool(self.max(flag))
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def barrier(self) -> None:
         self.max(0)
 

@@ -1,0 +1,96 @@
+"""`trainworks reward test`: score a file of completions, without training."""
+
+import argparse
+import json
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from trainworks.errors import UserError
+
+if TYPE_CHECKING:
+    from trainworks.objectives.rewards.panel import Panel
+
+_SHOWN = 20
+
+
+def add_parser(subparsers: Any) -> None:
+    reward = subparsers.add_parser("reward", help="try a reward before training on it")
+    commands = reward.add_subparsers(dest="reward_command", required=True, metavar="COMMAND")
+    parser = commands.add_parser(
+        "test",
+        help="score the completions in a file",
+        description="Score each row's `completion`. Exits with 1 if the reward fails on any.",
+    )
+    add = parser.add_argument
+    add("name", metavar="NAME", help="math, exact, keyword, format, code, http, model or file.py:f")
+    add("file", metavar="FILE", help="rows with a completion, and what the reward needs")
+    add("-o", "--option", action="append", default=[], metavar="KEY=VALUE", help="of the reward")
+    add("--plugin", action="append", default=[], metavar="FILE", help="code that registers NAME")
+    add("--completion", metavar="COLUMN", help="the column to score, if not `completion`")
+    add("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
+    add("--json", action="store_true", help="print every score as JSON")
+    parser.set_defaults(handler=test)
+
+
+def test(args: argparse.Namespace) -> int:
+    from contextlib import redirect_stdout
+
+    from trainworks.config.data import Source
+    from trainworks.objectives.rewards.trial import read_completions
+
+    with redirect_stdout(sys.stderr):  # a user's reward may print
+        panel = _panel(args)
+        source = Source(path=args.file, encoding=args.encoding)
+        places, completions, rows = zip(*read_completions(source, args.completion), strict=True)
+        for place, row in zip(places, rows, strict=True):
+            panel.check_row(row, place)
+        panel.check()
+        verdicts = panel.score(completions, rows)
+    rewards = [None if math.isnan(total) else total for total in verdicts.totals.tolist()]
+    scored = [reward for reward in rewards if reward is not None]
+    summary = {
+        "rewards": rewards,
+        "mean": sum(scored) / len(scored) if scored else None,
+        "unparsed": int(verdicts.unparsed.sum()),
+        "failed": len(verdicts.errors),
+        "errors": [{"row": places[index], "error": why} for index, why in verdicts.errors],
+    }
+    if args.json:
+        print(json.dumps(summary))
+    else:
+        for index, reward in enumerate(rewards[:_SHOWN]):
+            score = "failed" if reward is None else f"{reward:.4g}"
+            note = " (nothing to score)" if verdicts.unparsed[index, 0] else ""
+            print(f"{score:>8}  {completions[index][-70:]!a}{note}")
+        mean = f"mean {summary['mean']:.4g}, " if scored else ""
+        print(f"{len(rows)} rows: {mean}{summary['unparsed']} unparsed, {summary['failed']} failed")
+    for index, why in verdicts.errors[:5]:
+        print(f"error: {places[index]}: {why[:300]!a}", file=sys.stderr)
+    if scored and not any(scored):
+        print("warning: every reward is zero, so GRPO would learn nothing.", file=sys.stderr)
+    return int(bool(verdicts.errors))
+
+
+def _panel(args: argparse.Namespace) -> "Panel":
+    from trainworks.config.rewards import RewardConfig, with_folders
+    from trainworks.objectives.rewards.panel import Panel
+    from trainworks.plugins import load
+    from trainworks.store.hub import resolve
+
+    load(args.plugin)
+    config = RewardConfig(name=args.name, options=dict(map(_option, args.option)))
+    return Panel(with_folders((config,), lambda name: resolve(name, weights=True)))
+
+
+def _option(word: str) -> tuple[str, Any]:
+    """A value is JSON where it can be, and text otherwise."""
+    key, equals, value = word.partition("=")
+    if not equals:
+        raise UserError("--option takes KEY=VALUE, such as execute=true.")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        if key == "words":
+            return key, value.strip("[]").split(",")
+        return key, value

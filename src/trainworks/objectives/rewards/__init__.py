@@ -1,0 +1,1 @@
+"""Rewards: the built-in ones, and the weighted panel that scores a completion."""

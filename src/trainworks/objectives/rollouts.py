@@ -1,0 +1,114 @@
+"""Sampling a step's groups, scoring them, and the figures that show how that went."""
+
+import bisect
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainworks.config.alignment import GrpoConfig
+from trainworks.config.data import sources_of
+from trainworks.data.example import Example, Tokens
+from trainworks.data.shards import Shard
+from trainworks.data.sources import names
+from trainworks.errors import UserError
+from trainworks.generate.sampler import Completion, Sampler
+from trainworks.objectives.objective import Averages, Setting
+from trainworks.objectives.rewards.panel import Panel, Verdicts, with_prompt
+
+log = logging.getLogger(__name__)
+
+
+class Group(NamedTuple):
+    prompt: Tokens
+    completions: list[Completion]
+    rewards: NDArray[np.float64]  # NaN where a reward failed
+
+
+def check_rows(panel: Panel, shard: Shard, rows: Iterable[int]) -> None:
+    for index in sorted(set(rows)):
+        row = with_prompt(shard[index].columns, shard[index].messages)
+        panel.check_row(row, f"the row that asks {row['prompt'][:60]!r}")
+
+
+class Rollouts:
+    def __init__(self, config: GrpoConfig, setting: Setting) -> None:
+        self.config, self.policy = config, setting.policy
+        self.panel, at_once = Panel(config.rewards), self.policy.plan.rollout_prompts
+        self.sampler = Sampler.of(config, setting.tokenizer, config.group_size, at_once)
+        self.sources = names(sources_of(config.data))
+
+    def open(self, shard: Shard, rows: Iterable[int]) -> Callable[[int], Example]:
+        self.panel.check()
+        check_rows(self.panel, shard, rows)
+        ends = list(itertools.accumulate(count for count, _ in shard.sources))
+        if len(ends) == 1 or len(ends) != len(self.sources):
+            return shard.__getitem__
+        return lambda row: replace(shard[row], values={"source": np.r_[bisect.bisect(ends, row)]})
+
+    def sample(
+        self, rows: Sequence[Example], seeds: Sequence[Sequence[int]]
+    ) -> tuple[list[Group], Averages]:
+        """Every rank must call this."""
+        size, prompts = self.config.group_size, [row.segments[0].tokens for row in rows]
+        drawn = self.sampler.sample(self.policy.gathered(), prompts, seeds)
+        flat = [completion for group in drawn for completion in group]
+        texts = [self.sampler.text(completion) for completion in flat]
+        seen = [with_prompt(row.columns, row.messages) for row in rows for _ in range(size)]
+        verdicts = self.panel.score(texts, seen)
+        self._report_failures(verdicts)
+        rewards = verdicts.totals.reshape(-1, size)
+        tokens = sum(len(completion.tokens) for completion in flat)
+        averages = {
+            "reward": _mean(rewards),
+            **self._by_source(rows, verdicts),
+            "completion_length": (tokens, len(flat)),
+            "entropy": (sum(completion.entropy for completion in flat), tokens),
+            "truncated": (sum(not completion.stopped for completion in flat), len(flat)),
+            "unparsed": (verdicts.unparsed.any(axis=1).sum(), len(flat)),
+            "reward_failed": (len(dict(verdicts.errors)), len(flat)),
+            "zero_variance": (sum(len(set(r[~np.isnan(r)])) < 2 for r in rewards), len(rows)),
+        }
+        counts = self.policy.world.sum([count for _, count in averages.values()])
+        defined = {name: averages[name] for name, n in zip(averages, counts, strict=True) if n}
+        return list(map(Group, prompts, drawn, rewards)), defined
+
+    def _by_source(self, rows: Sequence[Example], verdicts: Verdicts) -> Averages:
+        averages = {
+            f"reward/{title}": _mean(verdicts.scores[verdicts.applies[:, column], column])
+            for column, title in enumerate(self.panel.titles)
+        }
+        origins = np.array([row.values.get("source", [-1])[0] for row in rows])
+        rewards = verdicts.totals.reshape(-1, self.config.group_size)
+        for index, name in enumerate(self.sources if self.sources[1:] else []):
+            averages[f"reward_on/{name}"] = _mean(rewards[origins == index])
+        return averages
+
+    def _report_failures(self, verdicts: Verdicts) -> None:
+        world, lost = self.policy.world, float(np.isnan(verdicts.totals).sum())
+        errors, lost, count = world.sum([len(verdicts.errors), lost, len(verdicts.totals)])
+        if not errors:
+            return
+        causes = Counter(itertools.chain(*world.gather([why for _, why in verdicts.errors])))
+        commonest = repr(causes.most_common(1)[0][0][:300])
+        problem = f"A reward failed {errors:.0f} times on {count:.0f} completions: {commonest}."
+        if lost > self.config.max_failed * count:
+            raise UserError(
+                f"{problem} That is more than grpo.max_failed allows, so training stopped with "
+                "its checkpoints intact. Mend the reward and run it again."
+            )
+        if world.leads:
+            log.warning("%s %.0f are left out of the step.", problem, lost)
+
+    def rehearse(self, prompt: Tokens, prompts: int) -> None:
+        self._reserved = [reward.reserve(self.policy.plan.device) for reward in self.panel.rewards]
+        self.sampler.rehearse(self.policy.gathered(), [prompt] * prompts)
+
+
+def _mean(values: NDArray[np.float64]) -> tuple[float, float]:
+    return float(np.nansum(values)), int((~np.isnan(values)).sum())
