@@ -130,7 +130,8 @@ def resolve_inputs(config: Config, store: Store) -> Outside:
     if config.model.pretrained:
         read_spec(hub.resolve(config.model.pretrained))  # refuse before downloading the weights
     for name in {name for read in reads for name in read.models}:
-        outside.models[name] = str(hub.resolve(name, weights=name == config.model.pretrained))
+        weights = name == config.model.pretrained or any(read.models.get(name) for read in reads)
+        outside.models[name] = str(hub.resolve(name, weights=weights))
     return outside
 
 

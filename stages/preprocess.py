@@ -10,6 +10,7 @@ from trainworks.config.data import Data, DataConfig, Kind
 from trainworks.config.root import Config
 from trainworks.config.section import plain
 from trainworks.files import file_digest, files_under, write_versioned
+from trainworks.stages.benchmarks import prepare_tasks, task_code, task_data
 from trainworks.stages.job import Job
 from trainworks.stages.outside import Reads
 from trainworks.stages.stage import DATA_FIELDS, Stage, keys_of
@@ -38,9 +39,8 @@ class Preprocess(Stage):
         if "grpo" in config.pipeline:
             keys.append("grpo.max_new_tokens")
         if "eval" in config.pipeline:
-            keys += [
-                f"eval.{field}" for field in (*DATA_FIELDS, "pairs", "limit", "max_new_tokens")
-            ]
+            own = ("pairs", "tasks", "limit", "max_new_tokens")
+            keys += [f"eval.{field}" for field in (*DATA_FIELDS, *own)]
         return keys
 
     def reads(self, config: Config) -> Reads:
@@ -49,9 +49,13 @@ class Preprocess(Stage):
             data |= {f"{name}.data": stage.data, f"{name}.validation.data": stage.validation.data}
         if "eval" in config.pipeline:
             data |= {"eval.data": config.eval.data, "eval.pairs": config.eval.pairs}
+            data |= task_data(config)
         source = _tokenizer_source(config)
         given = {key: value for key, value in data.items() if value is not None}
         return Reads(given, {source: False} if source else {})
+
+    def code(self, config: Config) -> list[str]:
+        return task_code(config)
 
     def run(self, job: Job) -> dict[str, Any]:
         _build_tokenizer(job)
@@ -65,7 +69,7 @@ class Preprocess(Stage):
             identity = [tokenizer, content, settings, task.kind, task.reserve, task.limit]
             counts = job.piece(task.name, identity, partial(_prepare, job, task))
             metrics |= {f"{task.name}/{name}": value for name, value in counts.items()}
-        return metrics | _report_overlap(job, [task.name for task in tasks])
+        return metrics | prepare_tasks(job) | _report_overlap(job, [task.name for task in tasks])
 
 
 def _report_overlap(job: Job, names: list[str]) -> dict[str, int]:

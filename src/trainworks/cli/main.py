@@ -6,10 +6,21 @@ import sys
 from collections.abc import Sequence
 
 from trainworks import __version__
-from trainworks.cli import cluster, config, data, results, run, watch, workspace
+from trainworks.cli import (
+    cluster,
+    config,
+    data,
+    evaluate,
+    generate,
+    results,
+    reward,
+    run,
+    watch,
+    workspace,
+)
 from trainworks.errors import Interrupted, UserError
 
-COMMANDS = (run, config, data, workspace, cluster, watch, results)
+COMMANDS = (run, config, data, workspace, cluster, watch, results, generate, evaluate, reward)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -51,11 +51,18 @@ def stage_table(store: Store, record: RunRecord) -> Table:
 
 def score_table(metrics: dict[str, float]) -> Table:
     """A row for each score, and a column for each model."""
-    pairs = [name.split("/", 1) for name in metrics]
+    pairs = [name.split("/", 1) for name in metrics if not name.endswith("_stderr")]
+    if not pairs:
+        return _table("score")
+
+    def cell(name: str) -> str:
+        error = metrics.get(f"{name}_stderr")
+        return number(metrics.get(name)) + ("" if error is None else f" +/- {error:.2g}")
+
     models, scores = (list(dict.fromkeys(names)) for names in zip(*pairs, strict=True))
     table = _table("score", *models)
     for score in scores:
-        table.add_row(text(score), *(number(metrics.get(f"{m}/{score}")) for m in models))
+        table.add_row(text(score), *(cell(f"{model}/{score}") for model in models))
     return table
 
 

@@ -106,8 +106,8 @@ class Config(Section):
             self.launcher.check_applies(f"companions.{name}.resources.", companion.resources)
         for name, stage in self.training.items():
             self._check_training(name, stage)
-        if not self.training and self.eval.data is None and self.eval.pairs is None:
-            raise ConfigError("eval.data", "is required when the pipeline trains nothing.")
+        if not self.training and not (self.eval.has_data or self.eval.has_benchmarks):
+            raise ConfigError("eval.data", "or eval.tasks is required when nothing is trained.")
 
     def _check_training(self, name: str, stage: TrainConfig) -> None:
         if stage.data is None:

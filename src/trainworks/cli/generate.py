@@ -1,0 +1,105 @@
+"""`trainworks generate`: answer prompts, or chat, with any stage's model."""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainworks.cli.models import MODEL_HELP, locate
+from trainworks.errors import ConfigError, UserError
+
+if TYPE_CHECKING:
+    from trainworks.generate.chat import Chat
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "generate",
+        help="chat with a model",
+        description="Answer each --prompt by itself, or else chat: a turn for each line of input.",
+    )
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} (default: the last trained)")
+    add("-p", "--prompt", action="append", default=[], metavar="TEXT")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--plain", action="store_true", help="continue the text, with no chat template")
+    add("--max-new-tokens", type=int, default=256, metavar="N")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default 0, which is greedy")
+    add("--top-k", type=int, metavar="K")
+    add("--top-p", type=float, default=1.0, metavar="P")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end a reply before this text")
+    add("--seed", type=int, default=0, metavar="N")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--run", metavar="ID", help="the run whose stage is meant (default: the latest with it)")
+    add("--json", action="store_true", help="print a line of JSON for each reply")
+    parser.set_defaults(handler=generate)
+
+
+def generate(args: argparse.Namespace) -> int:
+    with tempfile.TemporaryDirectory(prefix="trainworks-") as scratch:
+        chat = _open(args, Path(scratch))
+        opening = [{"role": "system", "content": args.system}] if args.system else []
+        history = opening
+        for prompt in args.prompt or _typed():
+            messages = [*history, {"role": "user", "content": prompt}]
+            text, completion = chat.reply(messages, args.seed)
+            if not args.prompt and not args.plain:
+                history = [*messages, {"role": "assistant", "content": text}]
+            if args.json:
+                reply = {"prompt": prompt, "completion": text, "tokens": len(completion.tokens)}
+                print(json.dumps(reply | {"truncated": not completion.stopped}), flush=True)
+                continue
+            # A model's words must not steer the terminal.
+            shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+            encoding = sys.stdout.encoding or "utf-8"
+            print(shown.encode(encoding, "replace").decode(encoding), flush=True)
+            if not completion.stopped:
+                print(f"(cut off after {len(completion.tokens)} tokens)", file=sys.stderr)
+    return 0
+
+
+def _typed() -> Iterator[str]:
+    if sys.stdin.isatty():
+        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _open(args: argparse.Namespace, scratch: Path) -> "Chat":
+    from trainworks.config.alignment import SamplingConfig
+    from trainworks.config.data import TokenizerConfig
+    from trainworks.data.tokenizer import build_tokenizer
+    from trainworks.store.hub import resolve
+
+    if args.plain and args.system:
+        raise UserError("--system needs the chat template, which --plain leaves out.")
+    if args.seed < 0 or args.temperature < 0 or "" in args.stop:
+        raise UserError("--seed and --temperature can't be negative, nor --stop empty.")
+    if args.temperature == 0 and (args.top_k or args.top_p < 1):
+        raise UserError("--top-k and --top-p apply to sampling. Add --temperature.")
+    try:
+        sampling = SamplingConfig(
+            max_new_tokens=args.max_new_tokens,
+            temperature=args.temperature or 1.0,
+            top_k=args.top_k,
+            top_p=args.top_p,
+            stop=tuple(args.stop),
+        )
+    except ConfigError as error:
+        raise UserError(f"--{error.key.replace('_', '-')} {error.problem}") from None
+    folder = resolve(locate(args.model, args.run), weights=True)
+    if not (folder / "tokens.json").is_file():  # a stage's model holds its prepared tokenizer
+        build_tokenizer(TokenizerConfig(), folder, None, scratch)
+    from trainworks.generate.chat import Chat
+
+    tokenizer = folder if (folder / "tokens.json").is_file() else scratch
+    return Chat(folder, tokenizer, sampling, args.temperature == 0, args.plain, args.device)

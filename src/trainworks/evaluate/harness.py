@@ -1,0 +1,148 @@
+"""An adapter that lets lm-evaluation-harness run its tasks on the decoder."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lm_eval import simple_evaluate
+from lm_eval.api.model import LM
+from lm_eval.tasks import TaskManager
+
+from trainworks.config.alignment import SamplingConfig
+from trainworks.config.evaluation import LmEvalConfig
+from trainworks.data.batch import Batch, split_by_tokens
+from trainworks.data.example import Example
+from trainworks.data.tokenizer import load_template
+from trainworks.errors import Interrupted, UserError, suggestion
+from trainworks.evaluate.items import Passage
+from trainworks.evaluate.likelihood import continuations, passages
+from trainworks.evaluate.results import Result
+from trainworks.evaluate.subject import Subject
+from trainworks.generate.sampler import Sampler
+
+
+class Adapter(LM):  # type: ignore[misc]
+    """To the harness it is one process. Each rank runs the harness, and they share the requests."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.subject = subject
+        self.template = load_template(subject.tokenizer, subject.vocabulary.backend)
+
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        runs = itertools.groupby((request.args for request in requests), key=lambda args: args[0])
+        examples = [
+            continuations(self.subject, context, [ending for _, ending in run])[0]
+            for context, run in runs
+        ]
+        return list(itertools.chain(*self.subject.spread(self._endings, examples)))
+
+    @torch.no_grad()
+    def _endings(self, examples: Sequence[Example]) -> list[list[tuple[float, bool]]]:
+        """Each ending's log-probability, and whether greedy decoding would write it."""
+        model, found = self.subject.replica.model, []
+        for run in split_by_tokens(examples, self.subject.plan.micro_batch_tokens):
+            batch = Batch(run, self.subject.world.device)
+            attend = model.attention(batch.spans, model.head_weight.dtype)
+            states = model.hidden(batch.tokens, batch.positions, attend, batch.sources)
+            picked, missed = [], []
+            for hidden, targets in zip(states.split(512), batch.targets.split(512), strict=True):
+                logprobs = model.logits(hidden).log_softmax(-1)
+                picked.append(logprobs.gather(1, targets[:, None])[:, 0])
+                missed.append(logprobs.argmax(-1) != targets)
+            sums, misses = (batch.sum_by_segment(torch.cat(x)).tolist() for x in (picked, missed))
+            segments = ((total, not miss) for total, miss in zip(sums, misses, strict=True))
+            found += [list(itertools.islice(segments, len(e.segments)))[1:] for e in run]
+        return found
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        result = passages(self.subject, [Passage(request.args[0]) for request in requests])
+        return [row["logprob"] for row in result.tables["likelihood"]]
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        subject, texts = self.subject, []
+        for settings, run in itertools.groupby(requests, key=lambda request: request.args[1]):
+            sampler = self._sampler(settings)
+            room = subject.window - sampler.max_new_tokens
+            if room < 1:
+                raise UserError(f"A task writes {sampler.max_new_tokens} tokens. Raise max_length.")
+            prompts = [subject.encode(r.args[0])[-room:] or [subject.opening] for r in run]
+            texts += [sampler.text(only) for (only,) in subject.complete(sampler, prompts)]
+        return texts
+
+    def _sampler(self, settings: dict[str, Any]) -> Sampler:
+        subject, until = self.subject, settings.get("until") or []
+        lengths = (settings.get(name) for name in ("max_gen_toks", "max_new_tokens"))
+        temperature = settings.get("temperature", float(settings.get("do_sample", False)))
+        stop = [until] if isinstance(until, str) else filter(None, until)
+        return replace(
+            Sampler.of(SamplingConfig(stop=tuple(stop)), subject.tokenizer),
+            max_new_tokens=next(filter(None, lengths), subject.config.max_new_tokens),
+            temperature=temperature if settings.get("do_sample", True) else 0,
+            batch=subject.config.batch_size,
+            top_k=max(0, settings.get("top_k") or 0) or None,
+            top_p=settings.get("top_p") or 1.0,
+        )
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.subject.tokens.template_digest
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        if add_generation_prompt:
+            return self.template.prompt(chat_history, None)
+        return self.template.prompt(chat_history[:-1], None) + chat_history[-1]["content"]
+
+
+def task_manager(config: LmEvalConfig) -> Any:
+    """The harness's index of tasks, once it is known to hold those that are asked for."""
+    manager = TaskManager(include_path=config.include, include_defaults=config.include is None)
+    if config.include and not set(config.tasks) <= set(manager.all_tasks):
+        manager = TaskManager(include_path=config.include)  # which takes seconds
+    for name in config.tasks:
+        if name not in manager.all_tasks:
+            hint = suggestion(name, manager.all_tasks)
+            raise UserError(f"eval.lm_eval.tasks: lm-eval has no task {name!r}.{hint}")
+    return manager
+
+
+def score_harness(subject: Subject) -> Result:
+    """Scores are named TASK/METRIC. Tasks that would run the model's code are refused."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    config = subject.config.lm_eval
+    try:
+        found = simple_evaluate(
+            Adapter(subject),
+            tasks=list(config.tasks),
+            num_fewshot=config.shots,
+            limit=subject.config.limit,
+            apply_chat_template=config.chat,
+            task_manager=task_manager(config),
+            bootstrap_iters=1000,
+        )
+    except (UserError, Interrupted):
+        raise
+    except Exception as error:  # the harness and its data sets raise many kinds
+        cause = " ".join(str(error).split())[:400]
+        raise UserError(f"lm-eval failed: {type(error).__name__}: {cause}") from error
+    result = Result()
+    for task, scores in found["results"].items():
+        for key, value in scores.items():
+            metric, _, variant = key.partition(",")
+            if variant and isinstance(value, int | float) and math.isfinite(value):
+                name = metric.removesuffix("_stderr")
+                suffix = "" if variant == "none" else f"_{variant}"
+                result.scores[f"{_safe(task)}/{_safe(name + suffix)}{metric[len(name) :]}"] = value
+    result.tables = {_safe(task): rows for task, rows in found["samples"].items()}
+    return result
+
+
+def _safe(name: str) -> str:
+    """As MLflow and file systems take it."""
+    return re.sub(r"[^\w.-]", "_", name.replace("@", "_at_"))
