@@ -50,6 +50,7 @@ stages:
     - eval.unicode
     - eval.fim
     - eval.pairs
+    - eval.tasks
     - eval.limit
     - eval.max_new_tokens
     outs:
@@ -94,6 +95,9 @@ stages:
     - dpo.lora.dropout
     - dpo.lora.targets
     - dpo.lora.tokens
+    - dpo.loss
+    - dpo.label_smoothing
+    - dpo.sft_weight
     - dpo.parallel
     - dpo.micro_batch_tokens
     - grpo.batch_size
@@ -104,9 +108,17 @@ stages:
     - grpo.lora.dropout
     - grpo.lora.targets
     - grpo.lora.tokens
-    - grpo.group_size
     - grpo.max_new_tokens
+    - grpo.top_k
+    - grpo.top_p
+    - grpo.stop
+    - grpo.group_size
     - grpo.beta
+    - grpo.kl_correction
+    - grpo.normalize
+    - grpo.scale_advantages
+    - grpo.mask_truncated
+    - grpo.skip_uniform
     - grpo.parallel
     - grpo.micro_batch_tokens
     - launcher
@@ -226,6 +238,9 @@ stages:
     - dpo.router.z_loss
     - dpo.router.bias_rate
     - dpo.beta
+    - dpo.loss
+    - dpo.label_smoothing
+    - dpo.sft_weight
     - plugins
     - companions
     outs:
@@ -264,11 +279,19 @@ stages:
     - grpo.router.balance
     - grpo.router.z_loss
     - grpo.router.bias_rate
-    - grpo.group_size
     - grpo.max_new_tokens
     - grpo.temperature
-    - grpo.beta
+    - grpo.top_k
+    - grpo.top_p
+    - grpo.stop
+    - grpo.group_size
     - grpo.rewards
+    - grpo.beta
+    - grpo.kl_correction
+    - grpo.normalize
+    - grpo.scale_advantages
+    - grpo.mask_truncated
+    - grpo.skip_uniform
     - plugins
     - companions
     outs:
@@ -286,9 +309,24 @@ stages:
     - seed
     - precision
     - model.pretrained
-    - eval.limit
+    - eval.max_length
+    - eval.prompt_format
+    - eval.special_text
+    - eval.unicode
     - eval.max_new_tokens
+    - eval.temperature
+    - eval.top_k
+    - eval.top_p
+    - eval.stop
+    - eval.tasks
+    - eval.lm_eval.tasks
+    - eval.lm_eval.include
+    - eval.lm_eval.shots
+    - eval.lm_eval.chat
+    - eval.limit
     - eval.samples
+    - eval.pass_at
+    - eval.grader
     - plugins
     - companions
     outs:

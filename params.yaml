@@ -231,6 +231,9 @@ dpo:
     cp: 1
   micro_batch_tokens: null
   beta: 2.0
+  loss: sigmoid
+  label_smoothing: 0.0
+  sft_weight: 0.0
 grpo:
   data: demo:questions
   max_length: 96
@@ -287,12 +290,21 @@ grpo:
     pp: 1
     cp: 1
   micro_batch_tokens: null
-  group_size: 8
   max_new_tokens: 28
   temperature: 1.0
-  beta: 0.0
+  top_k: null
+  top_p: 1.0
+  stop: []
+  group_size: 8
   rewards:
   - math
+  beta: 0.0
+  kl_correction: false
+  normalize: token
+  scale_advantages: true
+  mask_truncated: false
+  skip_uniform: false
+  max_failed: 0.5
 eval:
   data: demo:test_questions
   max_length: 96
@@ -307,11 +319,24 @@ eval:
     rate: 0.0
     spm_rate: 0.5
     split: character
-  pairs: demo:test_pairs
-  limit: null
   max_new_tokens: 28
+  temperature: 1.0
+  top_k: null
+  top_p: 1.0
+  stop: []
+  pairs: demo:test_pairs
+  tasks: []
+  lm_eval:
+    tasks: []
+    include: null
+    shots: null
+    chat: false
+  limit: null
   samples: 4
+  pass_at: []
+  grader: null
   batch_size: 100
+  ranks: null
 launcher:
   partition: null
   account: null
