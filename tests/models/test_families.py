@@ -10,11 +10,13 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 from zoo import ZOO, logits, their_logits, tokens
 
-from tiny import SMOLLM, train
+from tiny import train
+from trainworks.config.plan import Plan
 from trainworks.model import export as exporting
 from trainworks.model.decoder import Decoder
 from trainworks.model.families import config_notes, read_spec
 from trainworks.model.weights import load_model, load_weights
+from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
 from trainworks.store.hub import resolve
 from trainworks.train.loop import Trainer
@@ -82,6 +84,24 @@ def test_a_trained_model_loads_in_transformers_and_again_here(saved, tiny, tmp_p
     assert_close(load_model(out).state_dict(), live.state_dict(), atol=0, rtol=0)
 
 
+def test_bf16_follows_fp32(saved):
+    folder, (batch, _) = saved[0], zoo.mixed_batch()
+    policy = Replica(read_spec(folder), Plan(precision="bf16"), World())
+    load_weights(policy.allocate(), folder)
+    logprobs, expected = policy.logprobs(batch), load_model(folder)(batch).logprobs
+    logprobs.sum().backward()
+    assert 0 < (logprobs - expected).abs().median() < 0.05
+    assert all(parameter.grad.isfinite().all() for parameter in policy.model.parameters())
+
+
+def test_transformers_loads_the_body_of_an_exported_step_model(tiny, tmp_path):
+    theirs, ids = zoo.build("step3p5"), torch.tensor([tokens(20)])
+    theirs.save_pretrained(tmp_path)
+    exporting.export(load_model(tmp_path), tiny.tokenizer, tmp_path / "out")
+    body = type(theirs.model).from_pretrained(tmp_path / "out")
+    close(body(ids).last_hidden_state, theirs.model(ids).last_hidden_state)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_experts_load_in_their_fused_form_too(tmp_path, name):
     theirs = zoo.build(name)
@@ -90,7 +110,7 @@ def test_experts_load_in_their_fused_form_too(tmp_path, name):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOLLM])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_real_model_matches_and_survives_a_step(tiny, tmp_path, name):
     folder = resolve(name, weights=True)
     ours = load_model(folder)

@@ -14,17 +14,20 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 from zoo import change_config, logits, their_logits, tokens
 
-from tiny import write_rows
+from tiny import SMOLLM, write_rows
 from trainworks.config.data import DataConfig, TokenizerConfig
+from trainworks.config.tuning import LoraConfig
 from trainworks.data.batch import Batch
 from trainworks.data.prepare import prepare
 from trainworks.data.tokenizer import build_tokenizer, read_tokens
 from trainworks.errors import UserError
 from trainworks.model.export import export
 from trainworks.model.families import config_notes, read_spec
+from trainworks.model.untrained import with_untrained_tokens
 from trainworks.model.weights import load_model
 from trainworks.parallel.world import World
 from trainworks.stages.start import check_positions
+from trainworks.store.hub import resolve
 from trainworks.train.loop import Trainer
 
 PING = [{"role": "user", "content": "ping"}]
@@ -67,6 +70,16 @@ def test_lora_trains_and_exports_an_end_of_turn_that_the_base_never_learnt(tiny,
     assert (merged.lm_head.weight != base.lm_head.weight).any(1).nonzero().tolist() == [[end]]
     adapted = PeftModel.from_pretrained(base, out / "adapter")
     assert_close(their_logits(adapted, ids), logits(live, ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "unlearnt"), [(SMOLLM.removesuffix("-Instruct"), (1, 2)), (SMOLLM, ())]
+)
+def test_the_chat_tokens_are_unlearnt_in_a_real_base_model_only(tmp_path, name, unlearnt):
+    folder = resolve(name, weights=True)
+    build_tokenizer(TokenizerConfig(chat_template="chatml"), folder, None, tmp_path)
+    assert with_untrained_tokens(LoraConfig(rank=1), folder, tmp_path).tokens == unlearnt
 
 
 @pytest.mark.parametrize("tied", [True, False])

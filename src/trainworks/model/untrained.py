@@ -14,8 +14,9 @@ from trainworks.model.stored import StoredModel
 log = logging.getLogger(__name__)
 
 # Rows that never had a gradient of their own drift together. One counts as such if another lies
-# nearer to it than this share of the usual distance from the mean row.
-_ALIKE = 0.25
+# nearer to it than this share of the usual distance from the mean row. For <|im_end|> the share is
+# 0.02 in SmolLM2-135M and 0.2 in its instruction-tuned form; for ordinary tokens it is over 0.4.
+_ALIKE = 0.1
 
 
 def with_untrained_tokens(lora: LoraConfig, folder: Path, tokenizer: Path) -> LoraConfig:
