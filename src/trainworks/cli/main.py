@@ -11,6 +11,7 @@ from trainworks.cli import (
     config,
     data,
     evaluate,
+    export,
     generate,
     results,
     reward,
@@ -20,7 +21,19 @@ from trainworks.cli import (
 )
 from trainworks.errors import Interrupted, UserError
 
-COMMANDS = (run, config, data, workspace, cluster, watch, results, generate, evaluate, reward)
+COMMANDS = (
+    run,
+    config,
+    data,
+    workspace,
+    cluster,
+    watch,
+    results,
+    generate,
+    evaluate,
+    export,
+    reward,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,0 +1,66 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+import zoo
+from peft import PeftModel
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tiny import train
+from trainworks.cli.main import main
+from trainworks.store.artifacts import Store
+
+
+@pytest.fixture
+def stage(tiny, tmp_path, monkeypatch):
+    """A published stage's folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRAINWORKS_HOME", str(tmp_path / "home"))
+    run = tiny.run("sft", tmp_path, steps=1, lora={"rank": 2})
+    train(replace(run, base="owner/base"))
+    return str(Store.default().publish(run.out, "sft", "abc123", {}).path)
+
+
+def test_an_export_has_the_tokenizer_stop_tokens_and_a_card_with_lineage(stage, tmp_path):
+    assert main(["export", stage, "new/model", "--dtype", "bf16"]) == 0
+    model = AutoModelForCausalLM.from_pretrained("new/model")
+    tokenizer = AutoTokenizer.from_pretrained("new/model")
+    assert model.dtype == torch.bfloat16 and "<|im_end|>" in tokenizer.chat_template
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.generation_config.eos_token_id
+    stored = load_file(f"{stage}/model/model.safetensors")
+    assert_close(dict(model.state_dict()), {name: t.bfloat16() for name, t in stored.items()})
+    _, header, card = (tmp_path / "new" / "model" / "README.md").read_text().split("---\n", 2)
+    assert yaml.safe_load(header)["base_model"] == "owner/base"
+    assert "| sft | 1 | 4 | 0.001 | 2 |" in card and "sft/abc123" in card
+
+
+def test_an_exported_adapter_loads_in_peft(tiny, stage):
+    assert main(["export", stage, "adapter", "--adapter"]) == 0
+    models = (
+        PeftModel.from_pretrained(zoo.load(tiny.model), "adapter"),
+        zoo.load(Path(stage, "model")),
+    )
+    assert_close(*(zoo.their_logits(model, zoo.tokens(9)) for model in models), atol=1e-4, rtol=0)
+
+
+def test_mistakes_are_named_and_leave_nothing_behind(tiny, stage, tmp_path, capsys):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "notes.txt").write_text("mine")
+    file = Path(stage, "model", "model.safetensors")
+    file.chmod(0o644)
+    file.write_bytes(file.read_bytes()[:-4] + b"torn")
+    before = sorted(tmp_path.iterdir())
+    for words, said in [
+        ([stage, "taken"], "not an empty folder"),
+        (["sft"], "Name a folder too"),
+        (["dpo", "new"], "has finished dpo"),
+        ([str(tiny.model), "new"], "neither a training stage"),
+        ([stage, "new"], "has changed since"),
+    ]:
+        assert main(["export", *words]) == 1
+        assert said in capsys.readouterr().err
+    assert sorted(tmp_path.iterdir()) == before
