@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,7 +36,16 @@ def test_an_export_has_the_tokenizer_stop_tokens_and_a_card_with_lineage(stage, 
     assert_close(dict(model.state_dict()), {name: t.bfloat16() for name, t in stored.items()})
     _, header, card = (tmp_path / "new" / "model" / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(header)["base_model"] == "owner/base"
-    assert "| sft | 1 | 4 | 0.001 | 2 |" in card and "sft/abc123" in card
+    assert "| `sft` | `1` | `4` | `0.001` | `2` |" in card and "sft/abc123" in card
+
+
+@pytest.mark.parametrize("record", ["{", '{"version": 1, "base": "a", "stages": [3]}'])
+def test_a_damaged_lineage_in_the_starting_model_costs_no_run(tiny, tmp_path, caplog, record):
+    start = shutil.copytree(tiny.model, tmp_path / "start")
+    (start / "trainworks.json").write_text(record)
+    train(tiny.run("sft", tmp_path, start=start, steps=1))
+    assert "starts anew" in caplog.text
+    assert "from `start`" in (tmp_path / "out" / "model" / "README.md").read_text()
 
 
 def test_an_exported_adapter_loads_in_peft(tiny, stage):

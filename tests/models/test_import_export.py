@@ -200,6 +200,8 @@ def test_step_is_read_in_its_published_form_too(tmp_path):
         ("llama3", {"tie_word_embeddings": False}, "lm_head"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("mistral", {"layer_types": [zoo.FULL] * 2}, "layer_types"),
+        ("llama", {"hidden_size": "32", "head_dim": None}, "hidden_size is the text"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("step3p5", {"moe_router_activation": "softmax"}, "moe_router_activation"),

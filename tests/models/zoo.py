@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example, Segment
+from trainworks.generate.sampler import Sampler
 
 VOCAB = 300
 SIZES = {
@@ -209,11 +210,9 @@ def backward(*logprobs):
 
 
 def greedy(model, prompts, count):
-    from trainworks.generate.sampler import Sampler
-
-    groups = Sampler([], count, group=2).complete(model, prompts, [(0,)] * len(prompts))
-    assert all(list(group[0]) == list(group[1]) for group in groups)
-    return [list(group[0]) for group in groups]
+    groups = Sampler([], count, group=2).sample(model, prompts, [(0,)] * len(prompts))
+    assert all(group[0].tokens == group[1].tokens for group in groups)
+    return [group[0].tokens for group in groups]
 
 
 def their_greedy(model, prompts, count):

@@ -4,41 +4,55 @@ In the store both hold only what decides the weights, so that a stage made again
 """
 
 import json
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from trainworks.config.model import ModelSpec
+from trainworks.errors import UserError
 from trainworks.files import read_versioned, write_versioned
+
+log = logging.getLogger(__name__)
 
 LINEAGE, LINEAGE_VERSION = "trainworks.json", 1
 
 
-def read_lineage(folder: Path) -> dict[str, Any] | None:
-    path = folder / LINEAGE
-    return read_versioned(path, LINEAGE_VERSION) if path.exists() else None
+def _earlier(start: Path | None, base: str | None) -> tuple[str | None, list[dict[str, Any]]]:
+    """The base and the stages that led to `start`. A bad record must not cost a finished run."""
+    if start is None or not (start / LINEAGE).exists():
+        return base, []
+    try:
+        saved = read_versioned(start / LINEAGE, LINEAGE_VERSION)
+        return (saved["base"] and str(saved["base"])) or None, [
+            s for s in saved["stages"] if _row(s)
+        ]
+    except (UserError, LookupError, TypeError) as error:
+        log.warning("%s can't be read (%s), so the lineage starts anew.", start / LINEAGE, error)
+        return base, []
 
 
 def write_card(
     folder: Path, spec: ModelSpec, start: Path | None, base: str | None, stage: dict[str, Any]
 ) -> None:
     """Add `stage` to the lineage of the model in `start`, or else begin one at `base`."""
-    earlier = (start and read_lineage(start)) or {"base": base, "stages": []}
-    base, stages = earlier["base"], [*earlier["stages"], stage]
+    base, stages = _earlier(start, base)
+    stages.append(stage)
     write_versioned(folder / LINEAGE, LINEAGE_VERSION, {"base": base, "stages": stages})
     # Hugging Face refuses a card whose base_model is not one of its ids.
-    on_hub = base and base.count("/") <= 1 and base[0].isalnum() and not Path(base).exists()
+    on_hub = base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
     lines = [
         "---",
         "library_name: transformers",
         "pipeline_tag: text-generation",
         *([f"base_model: {json.dumps(base)}"] if on_hub else []),
-        f"tags: {json.dumps(['trainworks', *dict.fromkeys(s['stage'] for s in stages)])}",
+        f"tags: {json.dumps(['trainworks', *dict.fromkeys(str(s['stage']) for s in stages)])}",
         "---",
         "",
         f"# A {spec.family} model trained with Trainworks",
         "",
         f"It has {spec.layers} layers of width {spec.hidden_size}, and started from "
-        + (f"{code(base)}." if base else "random weights."),
+        + (f"{_code(base)}." if base else "random weights."),
         "",
         "| Stage | Steps | Batch | Peak rate | LoRA rank | Seed | Data digest |",
         "|---|---|---|---|---|---|---|",
@@ -60,11 +74,11 @@ def add_provenance(folder: Path, manifest: dict[str, Any], *, adapter: bool) -> 
         )
     facts = {"Artifact": f"{manifest['stage']}/{manifest['key']}", "Commit": manifest["commit"]}
     facts |= manifest["packages"]
-    rows = [f"| {name} | {code(value)} |" for name, value in facts.items() if value]
+    rows = [f"| {name} | {_code(value)} |" for name, value in facts.items() if value]
     path.write_text("\n".join([text, "| Made with | |", "|---|---|", *rows, ""]), encoding="utf-8")
 
 
-def code(text: object) -> str:
+def _code(text: object) -> str:
     """Text that Markdown shows as it is."""
     return "`" + " ".join(str(text).replace("`", "'").replace("|", "/").split()) + "`"
 
@@ -73,4 +87,4 @@ def _row(stage: dict[str, Any]) -> str:
     settings = stage["settings"]
     cells = [stage["stage"], stage["steps"], settings["batch_size"], settings["optimizer"]["lr"]]
     cells += [settings["lora"]["rank"] or "none", stage["seed"], stage["data"][:16]]
-    return f"| {' | '.join(map(str, cells))} |"
+    return f"| {' | '.join(map(_code, cells))} |"

@@ -1,5 +1,6 @@
 """What a family declares, and how a config.json and a spec are made from each other."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -73,8 +74,11 @@ class HubConfig:
         self.unread -= set(spellings)
         found = [self.values[name] for name in spellings if name in self.values]
         given = [value for value in found if value is not None]
-        if any(value != given[0] for value in given):
+        if any(value != given[0] for value in given[1:]):
             raise UserError(f"{' and '.join(spellings)} disagree.")
+        if given and isinstance(given[0], str) and type(default) in (int, float, bool):
+            example = json.dumps(default)
+            raise UserError(f"{spellings[0]} is the text {given[0]!r}; write it like {example}.")
         return (given or found or [default])[0]
 
     def require(self, key: str, supported: Any) -> None:
@@ -141,7 +145,8 @@ class Family:
             if key in config.unread and key not in self.harmless:
                 config.require(key, value)
         if "layer_types" in config.unread:
-            config.require("layer_types", ["full_attention"] * tree["layers"])
+            kind = "sliding_attention" if "sliding" in tree else "full_attention"
+            config.require("layer_types", [kind] * tree["layers"])
         if config.get("auto_map") and (unknown := self._unknown(config)):
             raise UserError(
                 f"the model has code of its own, which is never run here and may act on "
