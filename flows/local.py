@@ -1,5 +1,6 @@
 """Jobs as processes on this machine."""
 
+import os
 import shlex
 import sys
 from contextlib import suppress
@@ -34,10 +35,11 @@ class LocalLauncher(Launcher):
         import submitit
 
         gpus, count = list(host.gpus()), request.gpus_per_node
-        # Thread counts change the order of sums, so they follow from the config and not the load.
+        # Thread counts change the order of sums, so they follow from settings and not the load.
         share = host.cores() // ((self.config.max_jobs or 1) * request.ranks)
+        threads = request.resources.cpus_per_rank or os.environ.get("OMP_NUM_THREADS")
         variables: dict[str, object] = {
-            "OMP_NUM_THREADS": request.resources.cpus_per_rank or max(1, share),
+            "OMP_NUM_THREADS": threads or max(1, share),
             "CUDA_VISIBLE_DEVICES": ",".join(
                 gpus[(slot * count + index) % len(gpus)] for index in range(count)
             ),
