@@ -63,7 +63,7 @@ def test_the_parts_optimizer_and_schedule_on_the_page_train_and_resume(tiny, tmp
     assert_close(weights(resumed.out), weights(straight.out), atol=0, rtol=0)
     model = load_model(straight.out / "model")
     assert model.blocks[0].mlp.activation(torch.tensor(3.0)) == 9
-    assert 0 < (model.norm.slope - 0.5).abs().max() < 0.1
+    assert 0 < (model.norm.gain - 0.8).abs().max() < 0.1
 
 
 @pytest.mark.parametrize(

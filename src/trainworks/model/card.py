@@ -43,7 +43,7 @@ def write_card(
     on_hub = base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
     lines = [
         "---",
-        "library_name: transformers",
+        f"library_name: {'trainworks' if spec.family == 'trainworks' else 'transformers'}",
         "pipeline_tag: text-generation",
         *([f"base_model: {json.dumps(base)}"] if on_hub else []),
         f"tags: {json.dumps(['trainworks', *dict.fromkeys(str(s['stage']) for s in stages)])}",
@@ -51,7 +51,7 @@ def write_card(
         "",
         f"# A {spec.family} model trained with Trainworks",
         "",
-        f"It has {spec.layers} layers of width {spec.hidden_size}, and started from "
+        f"Its depth is {spec.layers} and its width {spec.hidden_size}. It started from "
         + (f"{_code(base)}." if base else "random weights."),
         "",
         "| Stage | Steps | Batch | Peak rate | LoRA rank | Seed | Data digest |",
