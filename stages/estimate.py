@@ -42,7 +42,8 @@ class Estimate(Stage):
         keys += keys_of(config, "estimate")
         for name in config.training:
             keys += keys_of(config, name, (*_NO_MEMORY, "beta") if name == "dpo" else _NO_MEMORY)
-            keys += [f"{name}.parallel", f"{name}.micro_batch_tokens"]
+            fixed = ("parallel", "micro_batch_tokens", "recompute", "offload", "compile")
+            keys += [f"{name}.{key}" for key in fixed]
         return [*keys, "launcher"]
 
     def reads(self, config: Config) -> Reads:
@@ -85,10 +86,10 @@ class Estimate(Stage):
             chosen = choose_plan(
                 name,
                 Workload(spec, stage, worst, job.input("tokenizer")),
-                Plan(
+                Plan.of(
+                    stage,
                     device=device,
                     precision=precision,
-                    parallel=stage.parallel,
                     operators=config.model.operators,
                 ),
                 limit,

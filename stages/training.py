@@ -7,6 +7,7 @@ from typing import Any
 from trainworks.config.launcher import Request
 from trainworks.config.model import ModelSpec
 from trainworks.config.root import Config
+from trainworks.stages.aligning import reward_reads, shared_once, with_reward_folders
 from trainworks.stages.estimate import read_plan
 from trainworks.stages.job import Job
 from trainworks.stages.outside import Reads
@@ -31,9 +32,10 @@ class Training(Stage):
         return ["seed", "precision", *start, *keys_of(config, self.name, DATA_FIELDS)]
 
     def reads(self, config: Config) -> Reads:
-        if config.parent(self.name) or config.model.pretrained is None:
-            return Reads()
-        return Reads(models={config.model.pretrained: True})
+        models = reward_reads(config, self.name)
+        if not config.parent(self.name) and config.model.pretrained is not None:
+            models[config.model.pretrained] = True
+        return Reads(models=models)
 
     def request(self, config: Config) -> Request:
         return config.request(self.name)
@@ -44,8 +46,9 @@ class Training(Stage):
         from trainworks.train.loop import Trainer
         from trainworks.train.run import Run
 
+        config = with_reward_folders(getattr(job.config, self.name), job)
         run = Run(
-            config=replace(getattr(job.config, self.name), parallel=job.config.parallel(self.name)),
+            config=replace(config, parallel=job.config.parallel(self.name)),
             plan=read_plan(job.input("plan")),
             seed=job.config.seed,
             start=self._start(job),
@@ -59,7 +62,7 @@ class Training(Stage):
         with join(run.plan.device) as world:
             if world.leads:
                 run.save(job.work / "run.json")
-            trainer = Trainer(run, world)
+            trainer = Trainer(run, world, shared_once(job, world))
             with stop_requests() as stop_requested:
                 return trainer.train(stop_requested)
 

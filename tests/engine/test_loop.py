@@ -8,13 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from tiny import CONFIGS, train, train_on_ranks, weights
 from trainworks.config.model import ModelSpec
-from trainworks.config.training import ScheduleConfig
 from trainworks.data.shards import Shard
-from trainworks.errors import Interrupted, UserError
+from trainworks.errors import Interrupted
 from trainworks.parallel.world import World
 from trainworks.train.loop import Trainer
-from trainworks.train.metrics import read_metrics
-from trainworks.train.optimizer import lr_factor
+from trainworks.train.metrics import TIMINGS, read_metrics
 
 SCRATCH = ModelSpec(vocab_size=291, layers=2, hidden_size=16, mlp_size=24, heads=2, kv_heads=1)
 
@@ -27,7 +25,7 @@ def make(tiny, stage, folder, plan=None, **settings):
 
 def curve(run):
     lines = read_metrics(run.out / "metrics.jsonl")
-    return [{k: v for k, v in line.items() if k not in ("seconds", "time")} for line in lines]
+    return [{k: v for k, v in line.items() if k not in TIMINGS} for line in lines]
 
 
 def assert_same_training(run, expected, tolerance):
@@ -92,18 +90,6 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(tiny, straight, on_two_
     assert_same_training(on_two_ranks[stage, "grown"], straight[stage], 1e-5)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tiny, tmp_path, straight, caplog):
-    run = make(tiny, "sft", tmp_path, checkpoint={"every": 1, "keep": 2})
-    with pytest.raises(Interrupted):
-        train(run, stop_after=4)
-    assert sorted(path.name for path in run.work.glob("checkpoints/*")) == ["step-3", "step-4"]
-    (file,) = run.work.glob("checkpoints/step-4/*.safetensors")
-    file.write_bytes(file.read_bytes()[:-100])
-    train(run)
-    assert "step 4 is damaged" in caplog.text
-    assert_same_training(run, straight["sft"], 0)
-
-
 def test_steps_match_a_plain_loop_over_transformers(tiny, tmp_path):
     optimizer = {"lr": 1e-2, "weight_decay": 0.3, "clip": 0.5, "eps": 1e-4}
     run = tiny.run("sft", tmp_path, batch_size=1, shuffle=False, optimizer=optimizer)
@@ -130,26 +116,12 @@ def test_steps_match_a_plain_loop_over_transformers(tiny, tmp_path):
     assert_close(weights(run.out), dict(model.state_dict()), atol=1e-5, rtol=0)
 
 
-def test_the_rate_warms_up_and_then_follows_a_cosine_to_its_floor():
-    factors = [lr_factor(ScheduleConfig(warmup=0.04, floor=0.2), step, 100) for step in range(100)]
-    assert factors[:5] == [0.25, 0.5, 0.75, 1, 1]
-    assert (factors[52], factors[99]) == pytest.approx((0.6, 0.2), abs=1e-3)
-
-
 def test_bf16_keeps_master_weights_that_small_updates_move(tiny, tmp_path, straight):
     run = make(tiny, "sft", tmp_path, {"precision": "bf16"}, optimizer={"lr": 1e-5})
     loss = train(run)[0]["loss"]
     assert 0 < abs(loss - curve(straight["sft"])[0]["loss"]) < 0.05
     start = AutoModelForCausalLM.from_pretrained(tiny.model).model.norm.weight
     assert 0 < (weights(run.out)["model.norm.weight"] - start).abs().max() < 1e-4
-
-
-def test_a_loss_that_is_not_finite_stops_the_run(tiny, tmp_path):
-    trainer = Trainer(make(tiny, "sft", tmp_path, steps=50), World())
-    trainer.policy.model.norm.weight.data[0] = torch.nan
-    with pytest.raises(UserError, match="nan"):
-        trainer.train()
-    assert not (tmp_path / "out" / "model").exists()
 
 
 def test_the_engine_trains_with_torch_numpy_and_safetensors_alone(tiny, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from tiny import CONFIGS
+from trainworks.config.execution import ParallelConfig
 from trainworks.config.model import ModelSpec
 from trainworks.config.plan import Plan
-from trainworks.config.training import ParallelConfig
 from trainworks.data.example import Example, Segment
 from trainworks.errors import UserError
 from trainworks.memory.planner import choose_plan
@@ -15,9 +15,8 @@ from trainworks.model.weights import initialize
 from trainworks.objectives.objective import Setting
 from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
-from trainworks.train.optimizer import build_optimizer
+from trainworks.train.optimizer import Updater
 from trainworks.train.run import OBJECTIVES
-from trainworks.train.step import accumulate, update
 
 SPEC = ModelSpec(vocab_size=2000, layers=2, hidden_size=128, mlp_size=256)
 ROWS = {
@@ -43,10 +42,10 @@ def measured_peak(work, plan, folder):
         objective = OBJECTIVES[type(work.config)](
             work.config, Setting(policy, work.tokenizer, folder, 0)
         )
-        optimizer = build_optimizer(policy.model, work.config.optimizer)
+        optimizer = Updater(policy, work.config.optimizer)
         for _ in range(2):
-            accumulate(policy, objective, policy.micro_batches([work.worst] * 4), 1000)
-            update(policy, optimizer, 1.0)
+            objective.accumulate([work.worst] * 4, 1000)
+            optimizer.step(1e-5)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     live = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

@@ -14,14 +14,12 @@ from trainworks.model.weights import load_weights
 from trainworks.objectives.grpo import advantages
 from trainworks.parallel.world import World
 from trainworks.train.loop import Trainer
-from trainworks.train.step import accumulate
 
 
 def backward(trainer, examples):
     """The loss of one step over `examples`, leaving its gradients on the model."""
     count = sum(map(trainer.objective.count, examples))
-    batches = trainer.policy.micro_batches(examples)
-    return accumulate(trainer.policy, trainer.objective, batches, count)[0].item() / count
+    return trainer.objective.accumulate(examples, count)[0].item() / count
 
 
 def moved_away(tiny, trainer, folder):

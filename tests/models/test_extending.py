@@ -57,8 +57,8 @@ def test_the_parts_optimizer_and_schedule_on_the_page_train_and_resume(tiny, tmp
     assert rates == pytest.approx([1, 1, 1, 0.37, 0.37])
     with pytest.raises(Interrupted):
         train(resumed, stop_after=2)
-    (checkpoint,) = resumed.work.glob("checkpoints/step-2/*.json")
-    assert "square_avg" in checkpoint.read_text()
+    (checkpoint,) = resumed.work.glob("checkpoints/step-2/*.safetensors")
+    assert b"square_avg" in checkpoint.read_bytes()
     train(resumed)
     assert_close(weights(resumed.out), weights(straight.out), atol=0, rtol=0)
     model = load_model(straight.out / "model")

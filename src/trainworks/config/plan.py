@@ -1,25 +1,55 @@
 """How a stage executes. Estimate writes a plan; the launcher and the trainer read it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from importlib.util import find_spec
+from typing import Any, Literal
 
+from trainworks.config.execution import OffloadConfig, ParallelConfig, Recompute
+from trainworks.config.model import ModelSpec
 from trainworks.config.section import Section, setting
-from trainworks.config.training import ParallelConfig
+from trainworks.config.training import TrainConfig
+from trainworks.errors import ConfigError
 
 Device = Literal["cpu", "cuda"]
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Section):
-    """`rollout_prompts` is how many prompts a rank samples for at once, where it samples."""
+    """`rollout_prompts` is how many prompts a rank samples for at once, where it samples.
+
+    Left unset, sharding is zero3, and nothing is recomputed or offloaded.
+    """
 
     device: Device = "cpu"
     precision: Precision = "fp32"
     operators: Literal["fast", "plain"] = "fast"
     parallel: ParallelConfig = ParallelConfig()
+    recompute: Recompute | None = None
+    offload: OffloadConfig = OffloadConfig()
+    compile: bool = False
     micro_batch_tokens: int = setting(2048, least=1)
     rollout_prompts: int = setting(8, least=1)
+
+    @classmethod
+    def of(cls, config: TrainConfig, **rest: Any) -> "Plan":
+        """The plan with all that the user has fixed for a stage."""
+        names = ("parallel", "recompute", "offload", "compile", "micro_batch_tokens")
+        fixed = {name: value for name in names if (value := getattr(config, name)) is not None}
+        return cls(**fixed | rest)
+
+    def check(self) -> None:
+        self.offload.check_sharding(self.parallel)
+
+    def check_model(self, spec: ModelSpec | None, config: TrainConfig) -> None:
+        """Refuse what this plan can't do for a stage, and for its model if that is known."""
+        config.optimizer.check_offload(self.offload)
+        if self.precision == "fp8" and config.lora.rank:
+            raise ConfigError("lora.rank", "LoRA doesn't run in FP8. Set precision=bf16.")
+        if self.precision == "fp8" and find_spec("torchao") is None:
+            raise ConfigError("", "precision=fp8 needs torchao: pip install 'trainworks[fp8]'.")
+        if spec is not None:
+            self.parallel.check_model(spec)
 
 
 def choose_precision(asked: Precision | Literal["auto"], device: Device) -> Precision:

@@ -6,11 +6,12 @@ from typing import Literal
 from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.data import TokenizerConfig
 from trainworks.config.evaluation import EvalConfig
+from trainworks.config.execution import ParallelConfig
 from trainworks.config.launcher import Companion, LauncherConfig, Request, StageName
 from trainworks.config.model import ModelConfig
+from trainworks.config.plan import Plan, choose_precision
 from trainworks.config.section import Section, setting
 from trainworks.config.training import (
-    ParallelConfig,
     PretrainConfig,
     SftConfig,
     TrainConfig,
@@ -47,7 +48,7 @@ class StoreConfig(Section):
 class Config(Section):
     pipeline: tuple[StageName, ...] = ()
     seed: int = setting(0, least=0, below=2**32)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     plugins: tuple[str, ...] = ()
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
@@ -114,13 +115,22 @@ class Config(Section):
             raise ConfigError(
                 f"{name}.data", f"is required. Give a file, or take {name} out of the pipeline."
             )
+        precision = choose_precision(self.precision, "cpu")
+        plan = Plan.of(stage, precision=precision, parallel=self.parallel(name))
+        try:
+            plan.check_model(self.model.spec, stage)
+        except ConfigError as error:
+            raise ConfigError(f"{name}.{error.key}".rstrip("."), error.problem) from None
         self.request(name)
 
     def parallel(self, name: str) -> ParallelConfig:
         """A training stage's mesh. Unless it is set, `dp` takes the ranks that the nodes hold."""
         mesh, resources = getattr(self, name).parallel, self.launcher.resources(name)
         slots = (resources.nodes or 1) * (resources.gpus_per_node or 1)
-        return replace(mesh, dp=mesh.dp or max(1, slots // mesh.ranks))
+        try:
+            return replace(mesh, dp=mesh.dp or max(1, slots // mesh.ranks))
+        except ConfigError as error:
+            raise ConfigError(f"{name}.parallel.{error.key}", error.problem) from None
 
     def request(self, name: str) -> Request:
         """The job of a training stage."""

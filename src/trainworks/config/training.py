@@ -1,22 +1,36 @@
 """Settings that the training stages share, and those of pretraining and SFT."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from trainworks.config.data import DataConfig, Kind
+from trainworks.config.execution import (
+    HealthConfig,
+    OffloadConfig,
+    ParallelConfig,
+    ProfileConfig,
+    Recompute,
+)
 from trainworks.config.section import Section, setting
 from trainworks.config.tuning import LoraConfig, PretrainRouterConfig, RouterConfig
-from trainworks.errors import ConfigError
-from trainworks.plugins import OPTIMIZERS, SCHEDULES, Use
+from trainworks.errors import ConfigError, UserError, suggestion
+from trainworks.plugins import HOOKS, OPTIMIZERS, SCHEDULES, Use
 
-OPTIMIZERS.provide({"adamw": "trainworks.train.optimizer:adamw"})
-SCHEDULES.provide({"cosine": "trainworks.train.optimizer:cosine"})
+OPTIMIZERS.provide({"adamw": "trainworks.train.adamw:AdamW", "muon": "trainworks.train.muon:Muon"})
+SCHEDULES.provide(
+    {name: f"trainworks.train.schedule:{name}" for name in ("constant", "linear", "cosine", "wsd")}
+)
+
+_EVENTS = ("on_train_begin", "on_step_end", "on_eval_end", "on_checkpoint_saved", "on_train_end")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
-    """`weight_decay` applies to matrices only; `clip` bounds the global gradient norm."""
+    """`weight_decay` applies to matrices only; `clip` bounds the global gradient norm.
+
+    `state` is the type that the running averages are stored in.
+    """
 
     name: str = "adamw"
     lr: float = setting(1e-5, least=0)
@@ -24,6 +38,8 @@ class OptimizerConfig(Section):
     eps: float = setting(1e-8, above=0)
     weight_decay: float = setting(0.0, least=0)
     clip: float | None = setting(1.0, above=0)
+    momentum: float = setting(0.95, least=0, below=1)
+    state: Literal["fp32", "bf16"] = "fp32"
     options: dict[str, Any] = field(default_factory=dict)  # for a plug-in
 
     def check(self) -> None:
@@ -31,6 +47,18 @@ class OptimizerConfig(Section):
             raise ConfigError("betas", f"each must be in [0, 1), got {list(self.betas)}.")
         if self.options and OPTIMIZERS.is_built_in(self.name):
             raise ConfigError("options", f"are for a plug-in, and {self.name} takes none.")
+        if self.momentum != OptimizerConfig.momentum and self.name != "muon":
+            raise ConfigError("momentum", f"is Muon's, and has no effect on {self.name}.")
+        if self.state != "fp32" and not OPTIMIZERS.is_built_in(self.name):
+            raise ConfigError("state", f"the plug-in {self.name} keeps its own state.")
+
+    def check_offload(self, offload: OffloadConfig) -> None:
+        if offload.optimizer and not OPTIMIZERS.is_built_in(self.name):
+            raise ConfigError(
+                "offload.optimizer",
+                f"the plug-in {self.name} keeps its own state. Use offload.weights, which moves "
+                "the whole update to the host.",
+            )
 
     def uses(self) -> Iterator[Use]:
         yield Use("name", OPTIMIZERS, self.name)
@@ -38,11 +66,23 @@ class OptimizerConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig(Section):
-    """`warmup` is a share of the steps, and `floor` a share of the peak learning rate."""
+    """`warmup` is a share of the steps, and `floor` a share of the peak learning rate.
+
+    With `wsd`, the last `decay` of the steps fall to the floor in the shape of `cooldown`.
+    """
 
     name: str = "cosine"
     warmup: float = setting(0.05, least=0, most=1)
     floor: float = setting(0.1, least=0, most=1)
+    decay: float = setting(0.2, above=0, most=1)
+    cooldown: Literal["cosine", "linear", "sqrt"] = "linear"
+
+    def check(self) -> None:
+        for name in ("decay", "cooldown"):
+            if self.name != "wsd" and getattr(self, name) != getattr(ScheduleConfig, name):
+                raise ConfigError(name, f"has no effect on {self.name}. Set schedule.name=wsd.")
+        if self.name == "wsd" and self.warmup + self.decay > 1:
+            raise ConfigError("decay", f"and warmup ({self.warmup}) can't add up to more than 1.")
 
     def uses(self) -> Iterator[Use]:
         yield Use("name", SCHEDULES, self.name)
@@ -52,31 +92,6 @@ class ScheduleConfig(Section):
 class CheckpointConfig(Section):
     every: int = setting(100, least=1)
     keep: int = setting(2, least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParallelConfig(Section):
-    """Ranks along each axis of the mesh."""
-
-    dp: int | None = setting(None, least=1)
-    tp: int = setting(1, least=1)
-    ep: int = setting(1, least=1)
-    pp: int = setting(1, least=1)
-    cp: int = setting(1, least=1)
-
-    def check(self) -> None:
-        for axis, name in {
-            "tp": "tensor",
-            "ep": "expert",
-            "pp": "pipeline",
-            "cp": "context",
-        }.items():
-            if getattr(self, axis) > 1:
-                raise ConfigError(axis, f"{name} parallelism is not supported. Use parallel.dp.")
-
-    @property
-    def ranks(self) -> int:
-        return (self.dp or 1) * self.tp * self.pp * self.cp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,15 +110,27 @@ class TrainConfig(DataConfig):
     schedule: ScheduleConfig = ScheduleConfig()
     lora: LoraConfig = LoraConfig()
     router: RouterConfig = RouterConfig()
+    hooks: tuple[str, ...] = ()
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), execution=True)
     parallel: ParallelConfig = setting(ParallelConfig(), execution=True)
     micro_batch_tokens: int | None = setting(None, least=1, execution=True)
+    recompute: Recompute | None = setting(None, execution=True)
+    offload: OffloadConfig = setting(OffloadConfig(), execution=True)
+    compile: bool = setting(False, execution=True)
+    health: HealthConfig = setting(HealthConfig(), execution=True)
+    profile: ProfileConfig = setting(ProfileConfig(), execution=True)
 
     def check(self) -> None:
         super().check()
         self.check_kind(self.kind)
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("epochs", "set either this or steps, and the other to null.")
+        self.offload.check_sharding(self.parallel)
+        self.optimizer.check_offload(self.offload)
+
+    def uses(self) -> Iterable[Use]:
+        for index, name in enumerate(self.hooks):
+            yield Use(f"hooks[{index}]", HOOKS, name, _check_hook)
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or max(1, round((self.epochs or 1) * steps_per_epoch))
@@ -112,6 +139,15 @@ class TrainConfig(DataConfig):
     def reserve(self) -> int:
         """The part of `max_length` that is kept free for generated tokens."""
         return 0
+
+
+def _check_hook(hook: object) -> None:
+    """A misspelt method would never be called."""
+    methods = [name for name in dir(hook) if name.startswith("on_")]
+    for name in set(methods) - set(_EVENTS):
+        raise UserError(f"A hook has no event {name}.{suggestion(name, _EVENTS)}")
+    if not isinstance(hook, type) or not methods:
+        raise UserError(f"A hook is a class with one or more of {', '.join(_EVENTS)}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,8 @@
 """One rank's peak memory, from running the trainer's own step on tensors that hold no data."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from trainworks.config.model import Layer, ModelSpec
@@ -16,10 +12,9 @@ from trainworks.data.example import Example
 from trainworks.memory.tracker import track
 from trainworks.objectives.objective import Setting
 from trainworks.parallel.replica import Replica
-from trainworks.parallel.world import World
-from trainworks.train.optimizer import allocate_state, build_optimizer
+from trainworks.parallel.world import pretend
+from trainworks.train.optimizer import Updater
 from trainworks.train.run import OBJECTIVES
-from trainworks.train.step import accumulate, update
 
 # Deeper models are traced shallow: from this depth on, each phase's peak grows evenly per layer.
 SHALLOW = 3
@@ -68,40 +63,19 @@ def trace(workload: Workload, plan: Plan) -> dict[str, int]:
     # A second micro-batch runs while the first one's gradients are held; a third adds nothing.
     batches = 1 if workload.rows_per_rank <= per_batch else 2
     examples = [worst] * min(per_batch, workload.rows_per_rank) * batches
-    plan = replace(plan, micro_batch_tokens=per_batch * worst.size)
-    with _one_of(plan.parallel.ranks) as world:
+    plan = replace(plan, compile=False, micro_batch_tokens=per_batch * worst.size)
+    with pretend(plan.parallel.ranks) as world:
         policy = Replica(workload.spec, plan, world, lora=config.lora)
         with FakeTensorMode(allow_non_fake_inputs=True), track() as tracker:
             policy.allocate()
             setting = Setting(policy, workload.tokenizer, Path(), seed=0)
             objective = OBJECTIVES[type(config)](config, setting)
-            optimizer = build_optimizer(policy.model, config.optimizer)
-            allocate_state(optimizer)
+            optimizer = Updater(policy, config.optimizer)
+            optimizer.allocate()
             with tracker.phase("rollout"):
                 objective.rehearse(worst, plan.rollout_prompts)
             with tracker.phase("forward and backward"):
-                accumulate(policy, objective, policy.micro_batches(examples), count=1)
+                objective.accumulate(examples, count=1)
             with tracker.phase("optimizer"):
-                update(policy, optimizer, config.optimizer.clip)
+                optimizer.step(0.0)
     return tracker.peaks
-
-
-class _Alone(World):
-    """Rank 0 of a world in which every rank does the same."""
-
-    def _reduce(self, values: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
-        return list(values)
-
-
-@contextmanager
-def _one_of(ranks: int) -> Iterator[World]:
-    if ranks == 1:
-        yield World()
-        return
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    try:
-        yield _Alone(0, ranks, torch.device("cpu"))
-    finally:
-        dist.destroy_process_group()

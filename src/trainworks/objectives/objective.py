@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from trainworks.config.model import ModelSpec
@@ -13,6 +14,7 @@ from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard
 from trainworks.files import read_versioned, write_versioned
+from trainworks.model.decoder import Scores
 from trainworks.parallel.replica import Replica
 
 C = TypeVar("C", bound=TrainConfig)
@@ -57,6 +59,8 @@ class Objective(Generic[C]):
 
     # Sums that `loss` returns, to be divided by the count as the loss is.
     metrics: tuple[str, ...] = ()
+    passes = 1  # updates on what a step collects
+    every_loop = False  # whether the loss needs the scores after each loop of a looped model
 
     def __init__(self, config: C, setting: Setting) -> None:
         self.config, self.setting = config, setting
@@ -77,6 +81,27 @@ class Objective(Generic[C]):
 
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         return -logprobs.sum(), {}
+
+    def accumulate(self, examples: Sequence[Example], count: float) -> Tensor:
+        """Add the gradients of loss / `count`, if gradients are on.
+
+        Returns the sums of the loss and of the metrics over `examples`.
+        """
+        policy = self.setting.policy
+        sums = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=policy.world.device)
+
+        def take(scores: Scores, batch: Batch, _: list[Example]) -> Tensor:
+            loss, totals = self.loss(scores.logprobs, batch)
+            parts = [loss, *(totals[name] for name in self.metrics)]
+            sums.add_(torch.stack([part.detach().double() for part in parts]))
+            return loss / count
+
+        policy.run(examples, take, self.temperature, every_loop=self.every_loop)
+        return sums
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Records of the last step for a person to read."""
+        return []
 
     def concern(self, metrics: dict[str, float]) -> str | None:
         """A warning, if a step's metrics show that it could not have learnt anything."""

@@ -1,15 +1,16 @@
 """A decoder laid out over the ranks as a plan says, and run in the plan's precision."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trainworks.config.model import ModelSpec
@@ -19,11 +20,17 @@ from trainworks.data.batch import Batch, split_by_tokens
 from trainworks.data.example import Example, Segment
 from trainworks.model.decoder import Decoder, Scores
 from trainworks.model.layout import named_tensors
-from trainworks.model.lora import adapters_off
-from trainworks.model.slices import whole
+from trainworks.model.lora import adapters_off, is_adapter
+from trainworks.model.slices import local, whole
+from trainworks.parallel.apply import apply_plan
+from trainworks.parallel.host import on_host
+from trainworks.parallel.mesh import mesh_of
+from trainworks.parallel.part import Part
+from trainworks.parallel.pipeline import Link, one_forward_one_backward
 from trainworks.parallel.world import World
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# FP8 is for the products in linear layers. All else stays in bf16.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 _FILLER = Example((Segment.of([0, 0], trained=True),))
 
@@ -32,6 +39,7 @@ class Replica:
     """This rank's part of a model. It takes no memory until `allocate` is called.
 
     Trainable weights stay in fp32 whatever the precision, as small updates round away in bf16.
+    Every rank must make the same calls.
     """
 
     def __init__(
@@ -46,66 +54,120 @@ class Replica:
         self.plan, self.world, self.dtype = plan, world, DTYPES[plan.precision]
         self.adapted = True
         with _disable_current_modes():  # a memory trace can't shard its fake tensors
+            self.mesh = mesh_of(plan.parallel, world, streamed=bool(plan.offload.weights))
             with torch.device("meta"):
-                self.model = Decoder(spec, lora, fast=plan.operators == "fast")
+                self.model = Part(spec, lora, self.mesh, fast=plan.operators == "fast")
+            plan.parallel.check_model(self.model.spec)
             if frozen:
                 self.model.requires_grad_(False)
             if frozen or lora.rank:
                 self.model.cast(self.dtype, frozen_only=True)
-            if world.size > 1:
-                self._shard()
+            self.shards = apply_plan(self.model, plan, self.dtype)
 
     def allocate(self) -> Decoder:
         """Make room for the weights, whose values are left for the caller to fill."""
-        return self.model.to_empty(device=self.world.device)
+        names = {id(tensor): name for name, tensor in named_tensors(self.model)}
 
-    def _shard(self) -> None:
-        mesh = init_device_mesh(self.world.device.type, (self.world.size,), mesh_dim_names=("dp",))
-        policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        for module in [*self.model.blocks, self.model]:
-            sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
-            # Losses are already divided by the global count, so gradients add up.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+        def room(tensor: Tensor) -> Tensor:
+            name = names[id(tensor)]
+            if not self.model.holds(name):
+                return tensor.detach()
+            weight = isinstance(tensor, torch.nn.Parameter) and not is_adapter(name)
+            if weight and self.plan.offload.weights:
+                with on_host():
+                    return torch.empty_like(tensor, device="cpu")
+            return torch.empty_like(tensor, device=self.world.device)
 
-    def scores(self, batch: Batch, temperature: float = 1.0, **wanted: bool) -> Scores:
-        """`wanted` takes the switches of `Decoder.forward`."""
+        return self.model._apply(room)
+
+    def scores(self, batch: Batch, temperature: float = 1.0, **wanted: Any) -> Scores:
+        """One forward pass. `wanted` takes the switches of `Decoder.forward`."""
         with (
             torch.autocast(self.world.device.type, self.dtype, self.dtype != torch.float32),
             nullcontext() if self.adapted else adapters_off(self.model),
         ):
             return self.model(batch, temperature, **wanted)
 
-    def logprobs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        return self.scores(batch, temperature).logprobs
+    def deferring(self) -> AbstractContextManager[None]:
+        """For backward passes that another follows. What the sharding keeps whole, it keeps."""
+        return self.shards.deferring()
+
+    def release(self) -> None:
+        self.shards.release()
+
+    def run(
+        self,
+        examples: Sequence[Example],
+        take: Callable[[Scores, Batch, list[Example]], Tensor | None],
+        temperature: float = 1.0,
+        **wanted: bool,
+    ) -> None:
+        """Run examples that all peers have, in micro-batches, and hand each one's scores to `take`.
+
+        If gradients are on, those of the loss that it returns are added to the weights'.
+        """
+        runs, model, link = self._runs(examples), self.model, Link(self.mesh.pp)
+        order = one_forward_one_backward(len(runs), self.mesh.pp.rank, self.mesh.pp.size)
+        flying: dict[int, tuple[Tensor | None, Tensor]] = {}
+
+        def forward(run: list[Example]) -> tuple[Tensor | None, Tensor]:
+            batch, received = Batch(run or [_FILLER], self.world.device), None
+            if not model.first:
+                shape = -(-len(batch.tokens) // self.mesh.tokens.size), model.spec.hidden_size
+                received = link.receive(batch.tokens.new_empty(shape, dtype=self.dtype), -1)
+                received.requires_grad_(torch.is_grad_enabled())
+            link.flush()
+            scores = self.scores(batch, temperature, filler=not run, received=received, **wanted)
+            if not model.last:
+                link.send(scores.logprobs, +1)
+                return received, scores.logprobs
+            loss = take(scores, batch, run) if run else None
+            return received, scores.logprobs.sum() * 0 if loss is None else loss
+
+        def backward(received: Tensor | None, output: Tensor) -> None:
+            grad = None if model.last else link.receive(torch.empty_like(output), +1)
+            if output.requires_grad:
+                output.backward(grad)
+            if received is not None and received.grad is not None:
+                link.send(received.grad, -1)
+
+        for kind, index in order:
+            if kind == "forward":
+                flying[index] = forward(runs[index])
+            elif not torch.is_grad_enabled():
+                del flying[index]
+            else:
+                with self.shards.deferring(alike=True) if index + 1 < len(runs) else nullcontext():
+                    backward(*flying.pop(index))
+        link.flush()
+        self.release()
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Batch, list[Example]]]:
-        """Batches within the plan's budget, each with its examples, and as many on every rank.
+        return ((Batch(run or [_FILLER], self.world.device), run) for run in self._runs(examples))
 
-        A sharded forward pass is a collective, so a rank that runs out gets filler, which comes
-        with no examples and must carry no weight.
+    def _runs(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """Micro-batches within the plan's budget, and as many on every rank.
+
+        A sharded pass is a collective, so a rank that runs out gets empty ones, and runs filler.
         """
         runs = split_by_tokens(examples, self.plan.micro_batch_tokens)
-        runs += [[]] * (self.world.max(len(runs)) - len(runs))
-        return ((Batch(run or [_FILLER], self.world.device), run) for run in runs)
+        return runs + [[]] * (self.world.max(len(runs)) - len(runs))
 
     @torch.no_grad()
     def score(
         self, examples: Sequence[Example], temperature: float = 1.0
     ) -> list[NDArray[np.float32]]:
-        """The log-probabilities of each example's targets. Every rank must call this."""
-        scores = []
-        for batch, run in self.micro_batches(examples):
-            logprobs = self.logprobs(batch, temperature).cpu()
-            if run:
-                scores += [part.numpy() for part in logprobs.split([e.targets for e in run])]
-        self.release()
-        return scores
+        """The log-probabilities of the targets of each of this rank's own examples."""
+        peers = self.mesh.peers
+        found: list[NDArray[np.float32]] = []
+        shares = peers.collect(list(examples))
 
-    def release(self) -> None:
-        """Free what FSDP keeps gathered, after a forward pass, for a backward pass to use."""
-        if isinstance(self.model, FSDPModule):
-            self.model.reshard()
+        def take(scores: Scores, _: Batch, run: list[Example]) -> None:
+            found.extend(p.numpy() for p in scores.logprobs.cpu().split([e.targets for e in run]))
+
+        self.run([example for share in shares for example in share], take, temperature)
+        start = sum(map(len, shares[: peers.rank]))
+        return self.mesh.pp.collect(found)[-1][start : start + len(examples)]
 
     def frozen_copy(self) -> "Replica":
         """The starting model, to score with. Under LoRA it is this one with its adapters off."""
@@ -114,18 +176,32 @@ class Replica:
             view.adapted = False
             return view
         frozen = Replica(self.model.spec, self.plan, self.world, frozen=True)
-        ours = dict(named_tensors(self.model))
         for name, tensor in named_tensors(frozen.allocate()):
-            tensor.detach().copy_(ours[name].detach())
+            local(tensor).copy_(local(self._tensors[name]))
         return frozen
+
+    def fetch(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """All of a tensor, on every rank's device."""
+        tensor, pp = self._tensors[name], self.mesh.pp
+        like = torch.empty(0, dtype=dtype or tensor.dtype, device=self.world.device)
+        source = self.model.stages_of(name)[0]
+        found = whole(tensor, like) if pp.rank == source else like.new_empty(tensor.shape)
+        if pp.group is not None:
+            dist.broadcast(found, dist.get_global_rank(pp.group, source), pp.group)
+        return found
 
     def gathered(self) -> Decoder:
         """A whole model in the compute type, to sample from without collectives.
 
-        In one fp32 process it shares this model's memory. Every rank must call this.
+        In one fp32 process it shares this model's memory.
         """
         with torch.device("meta"):
             model = Decoder(self.model.spec, self.model.lora, fast=self.model.fast)
-        weights = {n: whole(p.detach().to(self.dtype)) for n, p in self.model.named_parameters()}
-        model.load_state_dict(weights | dict(self.model.named_buffers()), assign=True)
+        weights = {name: self.fetch(name, self.dtype) for name, _ in model.named_parameters()}
+        buffers = {name: self.fetch(name) for name, _ in model.named_buffers()}
+        model.load_state_dict(weights | buffers, assign=True)
         return model
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return dict(named_tensors(self.model))

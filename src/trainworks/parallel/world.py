@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -69,6 +69,10 @@ def join(device: Device) -> Iterator[World]:
     if size == 1:
         yield world
         return
+    if device == "cpu":
+        # Where ranks share cores, gloo's threads otherwise preempt those they wait for, and spin.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     file = os.environ.get("TRAINWORKS_RENDEZVOUS")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
@@ -90,3 +94,40 @@ def _own_device(device: Device) -> torch.device:
         raise UserError(f"Rank {local_rank} of this node needs a GPU, but torch sees {count}.")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+class _Alone(World):
+    """One rank of a world in which every rank does the same."""
+
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+    def _reduce(self, values: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
+        return list(values)
+
+
+@contextmanager
+def pretend(ranks: int, rank: int = 0) -> Iterator[World]:
+    """One of `ranks` ranks, whose collectives move no data. A step can be traced in it."""
+    if ranks == 1:
+        yield World()
+        return
+    if dist.is_initialized() and dist.get_world_size() == 1:
+        dist.destroy_process_group()
+    _fake_group(rank, ranks)
+    try:
+        yield _Alone(rank, ranks)
+    finally:
+        dist.destroy_process_group()
+
+
+def lone_group() -> None:
+    """A process group for one rank, which has no one to talk to."""
+    if not dist.is_initialized():
+        _fake_group(0, 1)
+
+
+def _fake_group(rank: int, size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)

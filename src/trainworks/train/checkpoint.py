@@ -1,25 +1,23 @@
-"""Checkpoints: atomic, checksummed, free of pickles, and readable on any number of ranks.
+"""Checkpoints: asynchronous, atomic, checksummed, free of pickles, and readable in any layout.
 
 A checkpoint is a folder `step-N` with `rank-R.safetensors` and `rank-R.json` for each rank that
-wrote it. The JSON gives the file's SHA-256 and where each of its tensors lies in the whole one.
-The schedule, the data order and all sampling follow from the seed and N, so they need no state.
+wrote it. torch.distributed.checkpoint is not used, as reading its metadata unpickles it.
 """
 
 import logging
+import re
 import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
 
-from trainworks.errors import DamagedFile
+from trainworks.errors import DamagedFile, UserError
 from trainworks.files import file_digest, read_versioned, sync_folder, write_versioned
-from trainworks.model.slices import local_part, region
-from trainworks.parallel.world import World
-from trainworks.train.optimizer import allocate_state
+from trainworks.train.optimizer import Piece, Updater
+from trainworks.train.pieces import read_pieces, write_pieces
 
 log = logging.getLogger(__name__)
 
@@ -27,105 +25,120 @@ CHECKPOINT_VERSION = 1
 
 
 class Checkpoints:
-    """Every rank must make the same calls."""
+    """Every rank must make the same calls. `saved` hears of each checkpoint once it is whole.
+
+    The learning rate, the data position and every random number follow from the step and from
+    `course`, so those two are what is stored of them.
+    """
 
     def __init__(
-        self, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, world: World
+        self,
+        folder: Path,
+        optimizer: Updater,
+        course: dict[str, Any],
+        keep: int,
+        saved: Callable[[int, Path], None],
     ) -> None:
-        self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
+        self.folder, self.optimizer, self.world = folder, optimizer, optimizer.policy.world
+        self.course, self.keep, self.saved = course, keep, saved
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: tuple[int, Future[None]] | None = None
+        self._reads_live_state = False
 
-    def save(self, step: int, keep: int) -> None:
-        draft = self.folder / "draft"
-        if self.world.leads:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
+    def save(self, step: int) -> None:
+        """Begin to save. What is on a GPU is copied first; what is on the host is not."""
+        self.finish()
+        pieces = self.optimizer.pieces()
+        pieces = {name: p for name, p in pieces.items() if p.saved and p.values.numel()}
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()  # offloaded state may still be on its way to the host
+        self._reads_live_state = any(piece.values.is_cpu for piece in pieces.values())
+        pieces = {name: p._replace(values=p.values.cpu()) for name, p in pieces.items()}
+        self._pending = step, self._writer.submit(self._write, step, pieces)
+
+    def hold_still(self) -> None:
+        """Wait until the state may change."""
+        if self._pending and self._reads_live_state:
+            wait([self._pending[1]])
+
+    def poll(self) -> None:
+        """Finish a checkpoint if every rank has written its part."""
+        if self._pending and not self.world.any(not self._pending[1].done()):
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that is being written, and only then drop older ones."""
+        if self._pending is None:
+            return
+        (step, writing), self._pending = self._pending, None
+        writing.result()
         self.world.barrier()
-        parts = {name: local_part(tensor) for name, tensor in self._state().items()}
-        path = draft / f"rank-{self.world.rank}.safetensors"
-        save_file({name: local.contiguous() for name, (local, _) in parts.items()}, path)
-        index = {
-            "ranks": self.world.size,
-            "sha256": file_digest(path),
-            "tensors": {
-                name: [offset, list(local.shape)] for name, (local, offset) in parts.items()
-            },
-        }
-        write_versioned(path.with_suffix(".json"), CHECKPOINT_VERSION, index)
-        self.world.barrier()
         if self.world.leads:
-            sync_folder(draft)
-            draft.rename(self._path(step))
-            for old in self._steps()[keep:]:
+            sync_folder(self._path(step, "draft"))
+            self._path(step, "draft").rename(self._path(step))
+            for old in self._steps()[self.keep :]:
                 shutil.rmtree(self._path(old))
         self.world.barrier()
+        self.saved(step, self._path(step))
 
     def resume(self) -> int:
         """Load the newest whole checkpoint and return its step, or 0 if there is none."""
-        for step in self._steps():
-            path = self._path(step)
-            indexes = self._verified(path)
-            if not self.world.any(indexes is None):
-                assert indexes is not None
-                self._load(path, indexes)
-                log.info("Resuming after step %d.", step)
+        steps, drafts = self._steps(), self._steps("draft")
+        self.world.barrier()
+        for step in drafts if self.world.leads else ():
+            log.warning("The checkpoint of step %d was not finished, so it is dropped.", step)
+            shutil.rmtree(self._path(step, "draft"))
+        self.world.barrier()
+        for step in steps:
+            files = self._verified(self._path(step))
+            if not self.world.any(not files):
+                self._load(step, files)
                 return step
             if self.world.leads:
-                log.warning(
-                    "The checkpoint of step %d is damaged, so an earlier one is used.", step
-                )
-                shutil.rmtree(path)
+                log.warning("The checkpoint of step %d is damaged, so it is dropped.", step)
+                shutil.rmtree(self._path(step))
         return 0
 
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
+    def _path(self, step: int, kind: str = "step") -> Path:
+        return self.folder / f"{kind}-{step}"
 
-    def _steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted((int(name) for name in names if name.isdigit()), reverse=True)
+    def _steps(self, kind: str = "step") -> list[int]:
+        names = (re.fullmatch(f"{kind}-([1-9][0-9]*)", path.name) for path in self.folder.glob("*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def _state(self) -> dict[str, Tensor]:
-        state = {f"model/{name}": buffer for name, buffer in self.model.named_buffers()}
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                state[f"model/{name}"] = parameter
-                for key, value in self.optimizer.state[parameter].items():
-                    state[f"{key}/{name}"] = value
-        return state
+    def _write(self, step: int, pieces: dict[str, Piece]) -> None:
+        path = self._path(step, "draft") / f"rank-{self.world.rank}.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        index = {"step": step, "ranks": self.world.size, "course": self.course}
+        index["sha256"] = write_pieces(path, pieces)
+        pieces.clear()
+        write_versioned(path.with_suffix(".json"), CHECKPOINT_VERSION, index)
 
-    def _verified(self, path: Path) -> list[dict[str, Any]] | None:
-        """Each writer's index, or None if a file that this rank checks is damaged."""
-
-        def index(rank: int) -> dict[str, Any]:
-            return read_versioned(path / f"rank-{rank}.json", CHECKPOINT_VERSION)
-
+    def _verified(self, path: Path) -> list[Path]:
+        """Each writer's file, or none if one that this rank checks is damaged."""
         try:
-            indexes = [index(rank) for rank in range(index(0)["ranks"])]
-            for rank in self.world.share(range(len(indexes))):
-                if file_digest(path / f"rank-{rank}.safetensors") != indexes[rank]["sha256"]:
-                    return None
-        except (FileNotFoundError, DamagedFile):
-            return None
-        return indexes
+            ranks = read_versioned(path / "rank-0.json", CHECKPOINT_VERSION)["ranks"]
+            if ranks != len(list(path.glob("rank-*.json"))):
+                return []
+            files = [path / f"rank-{rank}.safetensors" for rank in range(ranks)]
+            for file in self.world.share(files):
+                index = read_versioned(file.with_suffix(".json"), CHECKPOINT_VERSION)
+                if file_digest(file) != index["sha256"] or self._path(index["step"]) != path:
+                    return []
+        except (FileNotFoundError, DamagedFile, KeyError, TypeError):
+            return []
+        return files
 
-    def _load(self, path: Path, indexes: list[dict[str, Any]]) -> None:
-        allocate_state(self.optimizer)
-        parts = {name: local_part(tensor) for name, tensor in self._state().items()}
-        for rank, index in enumerate(indexes):
-            with safe_open(path / f"rank-{rank}.safetensors", "pt") as file:
-                for name, (local, offset) in parts.items():
-                    _copy_overlap(local, offset, file, name, *index["tensors"][name])
-
-
-def _copy_overlap(
-    local: Tensor, offset: tuple[int, ...], file: Any, name: str, start: list[int], shape: list[int]
-) -> None:
-    """Copy what a stored piece, which lies at `start`, has in common with this rank's piece."""
-    if local.dim() == 0:
-        local.copy_(file.get_tensor(name))
-        return
-    ours, theirs = torch.tensor(offset), torch.tensor(start)
-    first = torch.maximum(ours, theirs)
-    size = torch.minimum(ours + torch.tensor(local.shape), theirs + torch.tensor(shape)) - first
-    if (size > 0).all():
-        piece = file.get_slice(name)[region((first - theirs).tolist(), size.tolist())]
-        local[region((first - ours).tolist(), size.tolist())] = piece
+    def _load(self, step: int, files: list[Path]) -> None:
+        stored = read_versioned(files[0].with_suffix(".json"), CHECKPOINT_VERSION).get("course")
+        remedy = f"Put the settings back, or delete {self.folder} to start over."
+        for key, value in self.course.items():
+            if (then := stored.get(key) if isinstance(stored, dict) else None) != value:
+                raise UserError(
+                    f"The checkpoint of step {step} has {key} {then}, and this run has {value}. "
+                    + remedy
+                )
+        missing = self.optimizer.restore(lambda pieces: read_pieces(files, pieces))
+        if missing := set().union(*self.world.gather(missing)):
+            raise UserError(f"The checkpoint of step {step} lacks {min(missing)}. {remedy}")
+        log.info("Resuming after step %d.", step)

@@ -1,102 +1,121 @@
-"""The one training loop, for every objective and any number of ranks."""
+"""The one training loop, for every objective and every layout."""
 
-import logging
-import math
-import shutil
-import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from functools import partial
 
 import torch
 
+from trainworks.config.section import plain
 from trainworks.data.example import Example
 from trainworks.data.order import Order
 from trainworks.data.shards import Shard
-from trainworks.errors import Interrupted, UserError
-from trainworks.files import append_line
-from trainworks.objectives.objective import Setting
+from trainworks.errors import Interrupted
+from trainworks.files import value_digest
+from trainworks.objectives.objective import Once, Setting
+from trainworks.parallel.checkup import check_up
+from trainworks.parallel.mesh import mesh_of
+from trainworks.parallel.watchdog import watched
 from trainworks.parallel.world import World
 from trainworks.train.checkpoint import Checkpoints
-from trainworks.train.metrics import Metrics, read_metrics, rewind, summarize
-from trainworks.train.optimizer import build_optimizer, lr_factor, set_lr
+from trainworks.train.hooks import Hooks, Training
+from trainworks.train.journal import Journal, Reading
+from trainworks.train.metrics import Metrics
+from trainworks.train.optimizer import Updater
 from trainworks.train.policy import save_policy, starting_policy
+from trainworks.train.profiler import profiled
 from trainworks.train.routing import Routing
 from trainworks.train.run import OBJECTIVES, Run
-from trainworks.train.step import accumulate, update
-
-log = logging.getLogger(__name__)
+from trainworks.train.schedule import lr_factor
+from trainworks.train.speed import Clock, Speed
+from trainworks.train.step import Work, accumulate, collect, reseed
 
 
 class Trainer:
     """A step's examples depend on the seed and the step alone, never on the plan or the ranks."""
 
-    def __init__(self, run: Run, world: World) -> None:
+    def __init__(self, run: Run, world: World, once: Once | None = None) -> None:
         self.run, self.world, self.config = run, world, run.config
-        self.policy = starting_policy(run, world)
-        setting = Setting(self.policy, run.tokenizer, run.work, run.seed)
-        self.objective = OBJECTIVES[type(self.config)](self.config, setting)
+        config, shard = run.config, Shard(run.data / "train")
+        run.plan.check_model(None, config)
+        self.order = Order(shard, config.batch_size, run.seed, config.shuffle)
+        self.steps = config.total_steps(self.order.steps_per_epoch)
+        course: dict[str, object] = {"seed": run.seed, "data": shard.fingerprint}
+        course |= {"batch_size": config.batch_size, "shuffle": config.shuffle}
 
-        shard = Shard(run.data / "train")
-        self.order = Order(shard, self.config.batch_size, run.seed, self.config.shuffle)
-        self.steps = self.config.total_steps(self.order.steps_per_epoch)
-        visited = (row for step in range(self.steps) for row in self.order.rows(step))
-        self.read = self.objective.open(shard, visited)
-        held_out = {path.name: Shard(path) for path in sorted(run.data.glob("validation/*"))}
-        self.validation = {
-            name: (self.objective.open(held, range(len(held))), range(len(held)))
-            for name, held in held_out.items()
-        }
+        with self._watched():
+            told = [course, plain(config), plain(run.plan), torch.__version__]
+            check_up(mesh_of(run.plan.parallel, world), value_digest(told))
+            self.policy = starting_policy(run, world)
+            course["model"] = value_digest([plain(self.policy.model.spec), plain(config.lora)])[:16]
+            setting = Setting(self.policy, run.tokenizer, run.work, run.seed, once)
+            self.objective = OBJECTIVES[type(config)](config, setting)
+            visited = (row for step in range(self.steps) for row in self.order.rows(step))
+            self.read = self.objective.open(shard, visited)
+            held_out = {path.name: Shard(path) for path in sorted(run.data.glob("validation/*"))}
+            self.validation = {
+                name: (self.objective.open(held, range(len(held))), range(len(held)))
+                for name, held in held_out.items()
+            }
 
-        self.optimizer = build_optimizer(self.policy.model, self.config.optimizer)
-        self.routing = Routing(self.policy.model, self.config.router, world)
+        self.optimizer = Updater(self.policy, config.optimizer)
+        self.routing = Routing(self.policy.model, config.router, world)
+        self.speed = Speed(self.policy)
+        hooks = Hooks(Training(self.policy.model, config, world, run.work, self.steps))
+        self.journal = Journal(hooks, self.objective.concern)
+        saved, keep = partial(hooks, "checkpoint_saved"), config.checkpoint.keep
         self.checkpoints = Checkpoints(
-            run.work / "checkpoints", self.policy.model, self.optimizer, world
+            run.work / "checkpoints", self.optimizer, course, keep, saved
         )
 
     def train(self, stop_requested: Callable[[], bool] = lambda: False) -> Metrics:
         """Resume if there is a checkpoint, train to the end and export. Returns a summary."""
-        config, path = self.config, self.run.work / "metrics.jsonl"
-        done = self.checkpoints.resume()
-        if self.world.leads:
-            rewind(path, done)
-        for step in range(done + 1, self.steps + 1):
-            metrics, last = self.step(step), step == self.steps
-            if last or step % config.validate_every == 0:
-                metrics |= self.validate()
-            if self.world.leads:
-                append_line(path, metrics)
-                if concern := self.objective.concern(metrics):
-                    log.warning("Step %d: %s", step, concern)
-            stop = not last and self.world.any(stop_requested())
-            if stop or step % config.checkpoint.every == 0:
-                self.checkpoints.save(step, config.checkpoint.keep)
-            if stop:
-                raise Interrupted(f"Stopped on request, with step {step} saved.")
-        save_policy(self.policy, self.run, self.steps)
-        if not self.world.leads:
-            return {}
-        shutil.copyfile(path, self.run.out / "metrics.jsonl")
-        return summarize(read_metrics(path))
+        config, journal, checkpoints = self.config, self.journal, self.checkpoints
+        with self._watched():
+            done, due = checkpoints.resume(), False
+            journal.begin(done)
+            steps = range(done + 1, self.steps + 1)
+            with closing(profiled(steps, config.profile, self.world.rank, self.run.work)) as taken:
+                for step in taken:
+                    reading, last = self.step(step), step == self.steps
+                    checkpoints.poll()
+                    validates = last or step % config.validate_every == 0
+                    journal.add(reading, self.validate() if validates else {})
+                    if not last and self.world.any(stop_requested()):
+                        journal.flush()
+                        checkpoints.save(step)
+                        checkpoints.finish()
+                        raise Interrupted(f"Stopped on request, with step {step} saved.")
+                    due = due or step % config.checkpoint.every == 0
+                    if due and journal.flush():  # a skipped step's checkpoint waits for a good one
+                        checkpoints.save(step)
+                        due = False
+            journal.flush()
+            checkpoints.finish()
+            save_policy(self.policy, self.run, self.steps)
+        return journal.finish(self.run.out)
 
-    def step(self, step: int) -> Metrics:
-        """Take optimizer step number `step`, counted from 1."""
-        started = time.perf_counter()
+    def step(self, step: int) -> Reading:
+        """Take step number `step`, counted from 1."""
+        clock, passes = Clock(self.world.device), []
         lr = self.config.optimizer.lr * lr_factor(self.config.schedule, step - 1, self.steps)
-        set_lr(self.optimizer, lr)
-        self.policy.model.noise_seed = (self.run.seed, step)
-        totals = self._pass(self.read, self.order.rows(step - 1), step)
-        grad_norm = update(self.policy, self.optimizer, self.config.optimizer.clip).item()
-        metrics = {name: total / count for name, (total, count) in totals.items()}
-        metrics |= self.routing.finish()
-        if not math.isfinite(metrics["loss"] + grad_norm):
-            raise UserError(
-                f"Step {step} has loss {metrics['loss']} and gradient norm {grad_norm}, so "
-                "training stopped with its checkpoints intact. Lower optimizer.lr."
-            )
-        return {"step": step, "steps": self.steps, **metrics, "grad_norm": grad_norm, "lr": lr} | {
-            "tokens": int(metrics["tokens"]),
-            "seconds": time.perf_counter() - started,
-            "time": time.time(),
-        }
+        with clock.phase("collect"):
+            work = self._collect(self.read, self.order.rows(step - 1), step)
+        self.routing.begin(work.tokens)
+        for turn in range(self.objective.passes):
+            with clock.phase("compute"):
+                reseed(self.policy, self.run.seed, step, turn)
+                means = {n: s / work.divisor for n, s in accumulate(self.objective, work).items()}
+            with clock.phase("update"):
+                self.checkpoints.hold_still()
+                norm = self.optimizer.step(lr, means["loss"], (self.run.seed, step, turn))
+                routing = self.routing.finish((means["loss"] + norm).isfinite())
+            passes.append(means | {"grad_norm": norm} | routing)
+        measures = {name: sum(each[name] for each in passes) / len(passes) for name in passes[0]}
+        measures |= {name: total / count for name, (total, count) in work.averages.items()}
+        facts = {"lr": lr, "tokens": work.tokens, **self.speed.facts(work.examples, len(passes))}
+        place = {"step": step, "steps": self.steps}
+        return Reading(place | measures | facts, clock, self.objective.samples())
 
     @torch.no_grad()
     def validate(self) -> Metrics:
@@ -106,30 +125,16 @@ class Trainer:
         for source, (read, rows) in self.validation.items():
             suffixes = ["", f"/{source}"] if len(self.validation) > 1 else [""]
             for start in rows[::size]:
-                for name, pair in self._pass(read, rows[start : start + size], 0).items():
-                    for key in (f"val_{name}{suffix}" for suffix in suffixes if name != "tokens"):
+                work = self._collect(read, rows[start : start + size], 0)
+                totals = accumulate(self.objective, work).items()
+                pairs = {name: (total.item(), work.divisor) for name, total in totals}
+                for name, pair in (pairs | work.averages).items():
+                    for key in (f"val_{name}{suffix}" for suffix in suffixes):
                         sums[key] = sums.get(key, 0) + torch.tensor(pair, dtype=torch.float64)
         return {key: float(total / count) for key, (total, count) in sums.items()}
 
-    def _pass(
-        self, read: Callable[[int], Example], rows: Sequence[int], step: int
-    ) -> dict[str, tuple[float, float]]:
-        """Run this rank's share of `rows`. Returns each metric's total and count over all ranks."""
-        objective, world = self.objective, self.world
-        mine = world.share(list(enumerate(rows)))
-        seeds = [(self.run.seed, step, place, row) for place, row in mine]
-        examples, averages = objective.collect([read(row) for _, row in mine], seeds)
-        count, tokens = world.sum(
-            [sum(map(objective.count, examples)), sum(example.size for example in examples)]
-        )
-        count = max(count, 1)  # a pack of one-token documents has no targets
-        self.routing.begin(tokens)
-        sums = accumulate(self.policy, objective, self.policy.micro_batches(examples), count)
-        names = ("loss", *objective.metrics)
-        totals = {
-            n: (total, count) for n, total in zip(names, world.sum(sums.tolist()), strict=True)
-        }
-        for name, pair in averages.items():
-            total, number = world.sum([float(value) for value in pair])
-            totals[name] = (total, number)
-        return totals | {"tokens": (tokens, 1)}
+    def _collect(self, read: Callable[[int], Example], rows: Sequence[int], step: int) -> Work:
+        return collect(self.objective, read, rows, (self.run.seed, step))
+
+    def _watched(self) -> AbstractContextManager[None]:
+        return watched(self.world, self.run.work / "health", 60 * self.config.health.hang_minutes)

@@ -7,6 +7,12 @@ from trainworks.files import Tail, write_atomic
 
 Metrics = dict[str, float]
 
+# The measures that differ between two runs of the same steps.
+TIMINGS = (
+    *("time", "seconds", "seconds_collect", "seconds_compute", "seconds_update"),
+    *("tokens_per_second", "mfu", "peak_memory_bytes"),
+)
+
 
 def read_metrics(path: Path) -> list[Metrics]:
     """The whole lines of a file that may be missing, or cut short by a kill."""
@@ -20,9 +26,17 @@ def rewind(path: Path, step: int) -> None:
 
 
 def summarize(lines: list[Metrics]) -> Metrics:
-    """The last step's measures, with tokens and seconds added up over all steps."""
-    last = {
-        name: v for name, v in lines[-1].items() if name not in ("step", "lr", "grad_norm", "time")
-    }
+    """The last good step's measures, with speed and memory over all steps."""
+    good = [line for line in lines if "skipped" not in line]
+    held_out = {name: value for name, value in lines[-1].items() if name.startswith("val_")}
+    dropped = ("step", "lr", "grad_norm", *TIMINGS)
+    last = {k: v for k, v in (good[-1] | held_out).items() if k not in dropped and v is not None}
     tokens, seconds = (sum(line[name] for line in lines) for name in ("tokens", "seconds"))
-    return last | {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+    last |= {"skipped_steps": len(lines) - len(good)} if len(good) < len(lines) else {}
+    return last | {
+        "tokens": tokens,
+        "seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "mfu": sum(line["mfu"] * line["seconds"] for line in lines) / seconds,
+        "peak_memory_bytes": max(line["peak_memory_bytes"] for line in lines),
+    }

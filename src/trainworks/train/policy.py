@@ -46,10 +46,10 @@ def save_policy(policy: Replica, run: Run, steps: int) -> None:
     """Write `model/`, and under LoRA `adapter/` beside it. Every rank must call this."""
     model, leads = policy.model, policy.world.leads
     start = run.start if isinstance(run.start, Path) else None
-    export(model, run.tokenizer, run.out / "model", write=leads)
+    export(model, run.tokenizer, run.out / "model", write=leads, fetch=policy.fetch)
     if model.lora.rank:
         base = run.base or (str(start) if start else None)
-        export_adapter(model, base, run.out / "adapter", write=leads)
+        export_adapter(model, base, run.out / "adapter", write=leads, fetch=policy.fetch)
     if leads:
         stage = {
             "stage": type(run.config).__name__.removesuffix("Config").lower(),

@@ -1,12 +1,13 @@
 """What a step does for a mixture of experts: auxiliary losses, bias balancing, load metrics."""
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from trainworks.config.tuning import RouterConfig
 from trainworks.model.decoder import Decoder
 from trainworks.model.moe import Moe
 from trainworks.parallel.world import World
-from trainworks.train.metrics import Metrics
 
 
 class Routing:
@@ -14,7 +15,9 @@ class Routing:
 
     def __init__(self, model: Decoder, config: RouterConfig, world: World) -> None:
         self.spec, self.config, self.world = model.spec, config, world
-        self.layers = [module for module in model.modules() if isinstance(module, Moe)]
+        self.layers = [
+            m for m in model.modules() if isinstance(m, Moe) and not m.router.weight.is_meta
+        ]
         self.sparse = [i for i in range(self.spec.layers) if self.spec.layer(i).sparse]
         # An adapter must fit the model that it started from.
         self.bias_rate = 0.0 if model.lora.rank else config.bias_rate
@@ -26,30 +29,38 @@ class Routing:
             moe.loss_weights = (self.config.balance / count, self.config.z_loss / count)
 
     @torch.no_grad()
-    def finish(self) -> Metrics:
-        """Move each bias toward an even load, and report on the step. Every rank must call this."""
+    def finish(self, updated: Tensor | bool = True) -> dict[str, Tensor]:
+        """Report on the step, and if weights were `updated`, move each bias toward an even load.
+
+        Every rank must call this.
+        """
         if self.spec.moe is None or not self.sparse:
             return {}
-        tallies = torch.zeros(self.spec.layers, 2 + self.spec.moe.experts, dtype=torch.float64)
+        tallies = torch.zeros(
+            self.spec.layers,
+            2 + self.spec.moe.experts,
+            dtype=torch.float64,
+            device=self.world.device,
+        )
         for moe in self.layers:
             if moe.tally is not None:
-                tallies[moe.index], moe.tally = moe.tally.cpu(), None
-        summed = self.world.sum(tallies.flatten().tolist())
-        tallies = torch.tensor(summed, dtype=torch.float64).view_as(tallies)
+                tallies[moe.index], moe.tally = moe.tally, None
+        if self.world.size > 1:
+            dist.all_reduce(tallies)
         counts = tallies[:, 2:]
         for moe in self.layers:
             if moe.router.bias is not None and self.bias_rate:
-                short = counts[moe.index].mean() - counts[moe.index]
+                short = (counts[moe.index].mean() - counts[moe.index]) * updated
                 moe.router.bias += self.bias_rate * short.sign().to(moe.router.bias)
-        counts = counts[counts.sum(1) > 0]
-        if not len(counts):  # nothing before a router trains, so none had a backward pass
-            return {}
-        balance, z_loss = (tallies[:, :2].sum(0) * self.spec.moe.top_k / counts.sum()).tolist()
-        loads = counts / counts.mean(1, keepdim=True)
+        # A router before which nothing trains has had no backward pass, and so has no tally.
+        tallied = counts.sum(1, keepdim=True) > 0
+        balance, z_loss = tallies[:, :2].sum(0) * self.spec.moe.top_k / counts.sum().clamp(min=1)
+        loads = torch.where(tallied, counts / counts.mean(1, keepdim=True), 1)
+        idle = (loads == 0).sum() / (tallied.sum() * self.spec.moe.experts).clamp(min=1).double()
         return {
             "router_balance": balance,
             "router_z": z_loss,
-            "expert_load_max": loads.max().item(),
-            "expert_load_min": loads.min().item(),
-            "idle_experts": (counts == 0).double().mean().item(),
+            "expert_load_max": loads.max(),
+            "expert_load_min": loads.min(),
+            "idle_experts": idle,
         }

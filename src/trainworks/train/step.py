@@ -1,49 +1,59 @@
-"""The two halves of an optimizer step. The memory estimate traces these same functions."""
+"""The parts of a step at which the ranks' shares are dealt out and added up."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainworks.data.batch import Batch
 from trainworks.data.example import Example
-from trainworks.model.slices import whole
-from trainworks.objectives.objective import Objective
+from trainworks.model.lora import key_of
+from trainworks.objectives.objective import Averages, Objective
 from trainworks.parallel.replica import Replica
 
 
-def accumulate(
-    policy: Replica,
-    objective: Objective[Any],
-    batches: Iterable[tuple[Batch, list[Example]]],
-    count: float,
-) -> Tensor:
-    """Add the gradients of loss / `count`, if gradients are on.
+class Work(NamedTuple):
+    """`examples` are those of this rank and its peers. The numbers are over all ranks.
 
-    Returns this rank's sums of the loss and of the objective's metrics.
+    `divisor` is the objective's count, which makes its summed loss a mean.
     """
-    sums = torch.zeros(1 + len(objective.metrics), dtype=torch.float64, device=policy.world.device)
-    for batch, examples in batches:
-        logprobs = policy.scores(batch, objective.temperature, filler=not examples).logprobs
-        if examples:
-            loss, totals = objective.loss(logprobs, batch)
-            parts = [loss, *(totals[name] for name in objective.metrics)]
-            sums += torch.stack([part.detach().double() for part in parts])
-        else:
-            loss = logprobs.sum() * 0
-        if torch.is_grad_enabled():
-            (loss / count).backward()
-    policy.release()
-    return sums
+
+    examples: list[Example]
+    divisor: float
+    tokens: int
+    averages: Averages
 
 
-def update(policy: Replica, optimizer: torch.optim.Optimizer, clip: float | None) -> Tensor:
-    """Clip, step and clear the gradients. Returns their norm before clipping."""
-    trained = [parameter for parameter in policy.model.parameters() if parameter.grad is not None]
-    norm = torch.nn.utils.get_total_norm([p.grad for p in trained if p.grad is not None])
-    if clip is not None:
-        torch.nn.utils.clip_grads_with_norm_(trained, clip, norm)
-    optimizer.step()
-    optimizer.zero_grad()
-    return whole(norm)
+def collect(
+    objective: Objective[Any],
+    read: Callable[[int], Example],
+    rows: Sequence[int],
+    seed: Sequence[int],
+) -> Work:
+    """Each row is read, and sampled for, by one rank."""
+    world, mesh = objective.setting.policy.world, objective.setting.policy.mesh
+    mine = mesh.share(list(enumerate(rows)))
+    seeds = [(*seed, place, row) for place, row in mine]
+    examples, averages = objective.collect([read(row) for _, row in mine], seeds)
+    own = [sum(map(objective.count, examples)), sum(example.size for example in examples)]
+    count, tokens, *rest = world.sum(own + [float(x) for pair in averages.values() for x in pair])
+    totals = dict(zip(averages, zip(rest[::2], rest[1::2], strict=True), strict=True))
+    # A pack of one-token documents has no targets.
+    return Work(mesh.pool(examples), max(count, 1), int(tokens), totals)
+
+
+def accumulate(objective: Objective[Any], work: Work) -> dict[str, Tensor]:
+    """Add the gradients of the mean loss, if they are on. Returns sums over all ranks."""
+    mesh = objective.setting.policy.mesh
+    sums = objective.accumulate(work.examples, work.divisor)
+    sums = mesh.all.sum(sums if mesh.reports else torch.zeros_like(sums))
+    return dict(zip(("loss", *objective.metrics), sums.unbind(), strict=True))
+
+
+def reseed(policy: Replica, *step: int) -> None:
+    """So that whatever draws random numbers in a step draws the same ones after a resume."""
+    policy.model.noise_seed = step
+    seed = key_of(*step, policy.world.rank)
+    torch.default_generator.manual_seed(seed)
+    if policy.world.device.type == "cuda":
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,54 @@
+"""A plan, applied in its one order: tensor, expert, FP8, recomputation, compile, and last FSDP."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainworks.config.plan import Plan
+from trainworks.model.lora import is_adapter
+from trainworks.model.moe import Experts, Moe
+from trainworks.parallel.experts import spread_experts
+from trainworks.parallel.fp8 import use_fp8
+from trainworks.parallel.host import Spill
+from trainworks.parallel.part import Part
+from trainworks.parallel.recompute import recomputed
+from trainworks.parallel.sharding import Shards
+from trainworks.parallel.tensor import Vocabulary, cut_block, on_local_parts
+
+
+def apply_plan(model: Part, plan: Plan, dtype: torch.dtype) -> Shards:
+    """For a model that is still on the meta device. Every parameter keeps its name."""
+    mesh, tp = model.mesh, model.mesh.tp
+    spill = Spill(model.device) if plan.offload.activations else None
+    selective = plan.recompute == "selective"
+    for block in model.own_blocks:
+        if tp.size > 1:
+            cut_block(block, mesh.dense["cut"], tp)
+        if plan.parallel.ep > 1 and isinstance(block.mlp, Moe):
+            spread_experts(block.mlp.experts, mesh.sparse["expert_cut"])
+        if plan.precision == "fp8":
+            use_fp8(block, model.device)
+        forward: Callable[..., Any] = block.forward
+        if plan.compile:
+            from trainworks.parallel.compiled import compiled
+
+            forward = compiled(block, selective=selective)
+        if tp.size > 1:
+            layers = [module for module in block.modules() if not isinstance(module, Experts)]
+            forward = on_local_parts(forward, layers, tp.size)
+        if plan.recompute == "full" or (selective and not plan.compile):
+            forward = recomputed(forward, selective=selective)
+        if spill is not None:
+            forward = spill.around(forward, block)
+        block.forward = forward  # type: ignore[method-assign]
+    if tp.size > 1:
+        model.vocabulary = Vocabulary(model, mesh.dense["cut"], tp)
+        ends = [model.embedding, model.head]
+        model.forward = on_local_parts(model.forward, ends)  # type: ignore[method-assign]
+    unmanaged = {
+        parameter
+        for name, parameter in model.named_parameters()
+        if not model.holds(name) or (plan.offload.weights and is_adapter(name))
+    }
+    return Shards(model, plan, dtype, unmanaged)

@@ -1,0 +1,32 @@
+"""FP8 matrix products in the blocks' linear layers, through torchao."""
+
+import torch
+from torch import nn
+
+from trainworks.errors import UserError
+from trainworks.model.block import Block
+from trainworks.model.slices import local
+
+
+def use_fp8(block: Block, device: torch.device) -> None:
+    """Scales are found anew for each product, so there is no state to save. A CPU emulates."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            f"precision=fp8 needs an Ada, Hopper or later GPU, and this is a "
+            f"{torch.cuda.get_device_name(device)}. Set precision=bf16."
+        )
+
+    def suits(module: nn.Module, _: str) -> bool:
+        sizes = local(module.weight).shape if type(module) is nn.Linear else (1,)
+        return not any(size % 16 for size in sizes)
+
+    if not any(suits(module, "") for module in block.modules()):
+        raise UserError(
+            "precision=fp8 needs layers whose sizes on each rank are multiples of 16, and the "
+            "model has none. Set precision=bf16."
+        )
+    # The weight gradient's inner dimension is the number of tokens, which may be anything.
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    convert_to_float8_training(block, config=config, module_filter_fn=suits)

@@ -1,0 +1,125 @@
+"""The decoder as one rank runs it: some of its layers, on some of a batch's tokens."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainworks.config.model import ModelSpec
+from trainworks.config.tuning import LoraConfig
+from trainworks.data.batch import Batch
+from trainworks.model.attention import Attend
+from trainworks.model.block import Block, Context
+from trainworks.model.decoder import Decoder, Scores
+from trainworks.model.head import Head, Terms, plain_terms, target_terms
+from trainworks.parallel.context import SpreadAttention, SpreadSegments
+from trainworks.parallel.mesh import Mesh
+from trainworks.parallel.tensor import Vocabulary
+
+
+class Part(Decoder):
+    """Between blocks, cp and tp ranks share the tokens. All of them end with the same scores.
+
+    What belongs to other pipeline stages keeps its name, and stays on the meta device.
+    """
+
+    vocabulary: Vocabulary | None = None
+
+    def __init__(self, spec: ModelSpec, lora: LoraConfig, mesh: Mesh, *, fast: bool) -> None:
+        super().__init__(spec, lora, fast=fast)
+        self.mesh, self.layers = mesh, mesh.parallel.stage_layers(spec.layers)
+        self.first, self.last = mesh.pp.rank == 0, mesh.pp.rank == mesh.pp.size - 1
+        for index, block in enumerate(self.blocks):
+            if index not in self.layers[mesh.pp.rank]:
+                block.forward = _passed_over
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.world.device
+
+    @property
+    def own_blocks(self) -> list[Block]:
+        blocks = (self.blocks[index] for index in self.layers[self.mesh.pp.rank])
+        return [block for block in blocks if isinstance(block, Block)]
+
+    def stages_of(self, name: str) -> list[int]:
+        """The pipeline stages that hold a tensor. Both ends have a tied embedding."""
+        owner, place, *_ = name.split(".")
+        last = len(self.layers) - 1
+        if owner == "blocks":
+            return [stage for stage, layers in enumerate(self.layers) if int(place) in layers]
+        if owner in ("embedding", "embedding_rows") and self.spec.tie_embeddings:
+            return sorted({0, last})
+        return [0 if "embedding" in owner else last]
+
+    def holds(self, name: str) -> bool:
+        return self.mesh.pp.rank in self.stages_of(name)
+
+    def forward(
+        self,
+        batch: Batch,
+        temperature: float = 1.0,
+        *,
+        attend: Attend | None = None,
+        entropy: bool = False,
+        every_loop: bool = False,
+        filler: bool = False,
+        received: Tensor | None = None,
+    ) -> Scores:
+        """A stage takes the one before's states as `received`, and gives its own as `logprobs`."""
+        tokens, cp, tp = self.mesh.tokens, self.mesh.cp, self.mesh.tp
+        context, x = self._own_context(batch, self.batch_context(batch, attend, filler)), received
+        if x is None:
+            x = self.embed(tokens.own(batch.tokens), tokens.own(batch.positions))
+        if not self.last:
+            for block in self.own_blocks:
+                x = block(x, context)
+            return Scores(x.to(self.compute_dtype))
+        states = self.states(x, context, cp.own(batch.sources), every_loop)
+        scores = self.scores(states, cp.own(batch.targets), temperature, entropy, every_loop)
+        if scores.exits is not None and tp.size > 1:  # each tp rank passes on a part of a gradient
+            scores = scores._replace(exits=scores.exits.detach().lerp(scores.exits, 1 / tp.size))
+        if cp.size == 1:
+            return scores
+
+        def joined(part: Tensor | None) -> Any:
+            if part is None:
+                return None
+            return cp.join(part.movedim(-1, 0))[: len(batch.targets)].movedim(0, -1).clone()
+
+        return Scores(*map(joined, scores))
+
+    def pick(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        return super().pick(self.mesh.tokens.gather(x), rows)
+
+    def logprobs(
+        self, state: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.vocabulary is None:
+            return super().logprobs(state, targets, temperature, entropy)
+        dtype, find = self.compute_dtype, target_terms if self.fast else plain_terms
+
+        def terms(head: Head, rows: Tensor) -> Terms:
+            return find(state.to(dtype), head, rows, temperature, entropy=entropy)
+
+        return self.vocabulary.logprobs(terms, self.output_head(dtype), targets)
+
+    def _own_context(self, batch: Batch, full: Context) -> Context:
+        """Attention and MLPs see a cp rank's tokens; routers see this rank's."""
+        tokens, cp, count = self.mesh.tokens, self.mesh.cp, len(batch.tokens)
+        if tokens.size == 1:
+            return full
+        attend = SpreadAttention(full.attend, count, cp)
+        context = self.context(cp.own(tokens.padded(batch.positions)), attend)
+        if full.noise is not None:
+            context = replace(context, noise=cp.own(tokens.padded(full.noise)))
+        if full.segments is not None:
+            rows = -(-count // tokens.size)
+            index = full.segments.index[tokens.rank * rows :][:rows]
+            context = replace(context, segments=SpreadSegments(index, full.segments.count, tokens))
+        return context
+
+
+def _passed_over(x: Tensor, context: Context) -> Tensor:
+    return x

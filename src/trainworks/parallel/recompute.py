@@ -1,0 +1,53 @@
+"""Running a block again in its backward pass, in place of keeping its activations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+# What selective recomputation keeps: products and attention, which take nearly all of the time.
+_KEPT = {
+    *("aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm"),
+    *(f"aten::_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+    *("aten::_scaled_dot_product_flash_attention_for_cpu", "torch_attn::_varlen_attn"),
+    "flash_attn::_flash_attn_varlen_forward",
+}
+
+
+def recomputed(forward: Callable[..., Any], *, selective: bool) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args)
+        contexts = _selective if selective else noop_context_fn
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+
+    return run
+
+
+def _selective() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """torch's own wants both runs alike in every operation, and FSDP's in the experts are not."""
+    kept: dict[int, Any] = {}
+    return _Selective(kept, again=False), _Selective(kept, again=True)
+
+
+class _Selective(TorchDispatchMode):
+    def __init__(self, kept: dict[int, Any], *, again: bool) -> None:
+        super().__init__()
+        self.kept, self.again, self.seen = kept, again, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.name() not in _KEPT:
+            return func(*args, **kwargs or {})
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # comes back as operations on the tensors inside
+        self.seen += 1
+        if self.again and self.seen in self.kept:
+            return self.kept.pop(self.seen)
+        result = func(*args, **kwargs or {})
+        if not self.again:
+            self.kept[self.seen] = tree_map_only(Tensor, Tensor.detach, result)
+        return result

@@ -1,0 +1,134 @@
+"""Tensor parallelism (Shoeybi et al. 2019), with the sequence and the vocabulary cut as well.
+
+Cut weights are DTensors, so that FSDP, checkpoints and export know where each part lies. Layers
+compute on their local parts, since a micro-batch has another number of tokens each time.
+Weights that stay whole get a partial gradient on each rank, which is summed once a step.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from trainworks.model.block import Block
+from trainworks.model.decoder import Decoder
+from trainworks.model.head import Head, Terms
+from trainworks.model.lora import LoraLinear
+from trainworks.model.moe import Moe
+from trainworks.model.slices import box, local_part
+from trainworks.parallel.axis import Axis
+
+
+def cut(module: nn.Module, dims: dict[str, int], mesh: DeviceMesh) -> None:
+    """Keep this rank's chunk of each parameter that `dims` names and the module has."""
+    for name, dim in dims.items():
+        if (full := getattr(module, name, None)) is None:
+            continue
+        _, shape = box(full.shape, [(dim, mesh.size(), mesh.get_local_rank())])
+        part = DTensor.from_local(
+            full.new_empty(shape), mesh, [Shard(dim)], shape=full.shape, stride=full.stride()
+        )
+        setattr(module, name, nn.Parameter(part, full.requires_grad))
+
+
+def on_local_parts(
+    forward: Callable[..., Any], modules: list[nn.Module], ways: int = 1
+) -> Callable[..., Any]:
+    """`forward`, with the cut parameters of `modules` standing as plain tensors while it runs."""
+
+    def localized(*args: Any, **kwargs: Any) -> Any:
+        held: list[tuple[Any, Any]] = [(m._parameters, dict(m._parameters)) for m in modules]
+        for parameters, before in held:
+            parts = {
+                name: p.to_local() for name, p in before.items() if isinstance(p, DTensor)
+            }
+            if "weight" in parts and "bias" not in parts and (b := before.get("bias")) is not None:
+                parts["bias"] = b / ways  # each rank adds it to a partial sum
+            parameters.update(parts)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for parameters, before in held:
+                parameters.update(before)
+
+    return localized
+
+
+def cut_block(block: Block, mesh: DeviceMesh, tp: Axis) -> None:
+    """Attention and the MLP see all tokens. Norms and routed experts see this rank's."""
+    for layer in (block.attention, block.mlp.shared if isinstance(block.mlp, Moe) else block.mlp):
+        if layer is None:
+            continue
+        for name, linear in layer.named_children():
+            if isinstance(linear, nn.Linear) and name in ("output", "down"):
+                cut(linear, {"weight": 1, "lora_a": 1}, mesh)
+                if isinstance(linear, LoraLinear):
+                    part, (_, first) = local_part(linear.weight)
+                    linear.channels = range(first, first + part.shape[1])
+            elif isinstance(linear, nn.Linear):
+                cut(linear, {"weight": 0, "bias": 0, "lora_b": 0}, mesh)
+        layer.register_forward_pre_hook(functools.partial(_gather_tokens, tp))
+        layer.register_forward_hook(functools.partial(_scatter_tokens, tp))
+    if block.attention.qk_norm == "all":
+        for norm in (block.attention.query_norm, block.attention.key_norm):
+            norm.register_forward_pre_hook(functools.partial(_gather_channels, tp))
+            norm.register_forward_hook(functools.partial(_own_channels, tp))
+
+
+def _gather_tokens(tp: Axis, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tp.gather(args[0]), *args[1:]
+
+
+def _scatter_tokens(tp: Axis, _: nn.Module, args: object, output: Tensor) -> Tensor:
+    return tp.scatter(output)
+
+
+def _gather_channels(tp: Axis, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return tp.gather(args[0].T).T.contiguous()
+
+
+def _own_channels(tp: Axis, _: nn.Module, args: object, output: Tensor) -> Tensor:
+    return output.chunk(tp.size, dim=1)[tp.rank].contiguous()
+
+
+class Vocabulary:
+    """This rank's rows of the embedding and the head. No rank ever has a whole row of logits."""
+
+    def __init__(self, model: Decoder, mesh: DeviceMesh, tp: Axis) -> None:
+        self.tp, self.embedding = tp, model.embedding
+        cut(model.embedding, {"weight": 0}, mesh)
+        cut(model.head, {"weight": 0, "bias": 0}, mesh)
+        part, (self.first, _) = local_part(model.embedding.weight)
+        self.size = len(part)
+        model.embedding.forward = self.embed  # type: ignore[method-assign,assignment]
+
+    def find(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row here, and whether it really is here."""
+        rows = tokens - self.first
+        return rows.clamp(0, self.size - 1), (rows >= 0) & (rows < self.size)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows, here = self.find(self.tp.gather(tokens))
+        return self.tp.scatter(F.embedding(rows, self.embedding.weight) * here[:, None])
+
+    def logprobs(
+        self, terms: Callable[[Head, Tensor], Terms], head: Head, targets: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Combines what `terms` finds in each rank's share of the vocabulary."""
+        if head.rows is not None and head.ids is not None:
+            ids, here = self.find(head.ids)
+            head = head._replace(rows=head.rows * here[:, None], ids=ids)
+        rows, here = self.find(targets)
+        picked, normalizer, entropy = terms(head, rows)
+        found = [picked * here, normalizer, *([] if entropy is None else [entropy])]
+        picked, normalizers, *entropies = self.tp.join(torch.stack(found)[None]).unbind(1)
+        normalizer = normalizers.logsumexp(0)
+        if entropies:  # that within a share, plus that of the choice among shares
+            shares = (normalizers - normalizer).detach()
+            entropy = (shares.exp() * (entropies[0].detach() - shares)).sum(0)
+        return picked.sum(0) - normalizer, entropy

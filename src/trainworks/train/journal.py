@@ -1,0 +1,135 @@
+"""What becomes of a step's measures: a line in metrics.jsonl, hooks, and a check of health."""
+
+import functools
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainworks.errors import UserError
+from trainworks.files import append_line
+from trainworks.train.hooks import Hooks
+from trainworks.train.metrics import Metrics, read_metrics, rewind, summarize
+from trainworks.train.speed import Clock
+
+log = logging.getLogger(__name__)
+
+Measures = Mapping[str, Tensor | float]
+
+
+class Reading(Mapping[str, float]):
+    """A step's measures. Looking at them waits for those that are on their way from the device."""
+
+    def __init__(self, measures: Measures, clock: Clock, samples: list[dict[str, Any]]) -> None:
+        self.measures, self.clock, self.samples = dict(measures), clock, samples
+        self.arrived = None
+        self.names = [name for name, value in measures.items() if isinstance(value, Tensor)]
+        values = torch.stack([torch.as_tensor(measures[name]).double() for name in self.names])
+        self.copy = values.to("cpu", non_blocking=True)
+        if values.is_cuda:
+            self.arrived = torch.cuda.current_stream().record_event()
+
+    def __getitem__(self, name: str) -> float:
+        return self.line[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.line)
+
+    def __len__(self) -> int:
+        return len(self.line)
+
+    @functools.cached_property
+    def line(self) -> Metrics:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        line: Any = self.measures | dict(zip(self.names, self.copy.tolist(), strict=True))
+        phases = self.clock.read()
+        seconds = sum(phases.values())
+        line |= {"seconds": seconds, "tokens_per_second": line["tokens"] / seconds}
+        line["mfu"] = line.pop("ideal_seconds") / seconds
+        return line | {f"seconds_{name}": value for name, value in phases.items()}
+
+
+class Journal:
+    """On a GPU a line is written one step late, so that the device's queue never runs dry.
+
+    All ranks see the same measures at the same step, and so stop together.
+    """
+
+    def __init__(self, hooks: Hooks, concern: Callable[[Metrics], str | None]) -> None:
+        self.hooks, self.concern, self.training = hooks, concern, hooks.training
+        self.path = self.training.work / "metrics.jsonl"
+        self.samples = self.training.work / "samples.jsonl"
+        self.waiting: Reading | None = None
+        self.skips = 0  # in a row, up to the last line
+
+    def begin(self, done: int) -> None:
+        for line in read_metrics(self.path):
+            if line["step"] <= done:
+                self.skips = self.skips + 1 if "skipped" in line else 0
+        if self.training.world.leads:
+            rewind(self.path, done)
+            if self.samples.exists():
+                rewind(self.samples, done)
+        self.hooks("train_begin", done)
+
+    def add(self, reading: Reading, validation: Metrics) -> None:
+        reading.measures |= validation
+        self.flush()
+        self.waiting = reading
+        if reading.arrived is None or validation or self.hooks.hooks:
+            self.flush()
+
+    def flush(self) -> bool:
+        """Write what waits. Returns whether the latest step was a good one."""
+        reading, self.waiting = self.waiting, None
+        if reading is not None:
+            self._record(reading)
+        return not self.skips
+
+    def _record(self, reading: Reading) -> None:
+        line = reading.line | {"time": time.time()}
+        good = math.isfinite(line["loss"]) and math.isfinite(line["grad_norm"])
+        self.skips = 0 if good else self.skips + 1
+        line |= {} if good else {"skipped": 1}
+        if any(name.startswith("val_") for name in line):
+            self.hooks("eval_end", line)
+        self.hooks("step_end", line)
+        if self.training.world.leads:
+            self._write(line, reading.samples)
+        if not good:
+            self._judge(line)
+
+    def finish(self, out: Path) -> Metrics:
+        """A summary, on the leading rank."""
+        summary = {}
+        if self.training.world.leads:
+            for path in (path for path in (self.path, self.samples) if path.exists()):
+                shutil.copyfile(path, out / path.name)
+            summary = summarize(read_metrics(self.path))
+        self.hooks("train_end", out)
+        return summary
+
+    def _write(self, line: Metrics, samples: list[dict[str, Any]]) -> None:
+        for sample in samples:
+            append_line(self.samples, {"step": line["step"], **sample})
+        # JSON has no NaN.
+        append_line(self.path, {name: v if math.isfinite(v) else None for name, v in line.items()})
+        if concern := self.concern(line):
+            log.warning("Step %d: %s", line["step"], concern)
+
+    def _judge(self, line: Metrics) -> None:
+        facts = f"Step {line['step']} has loss {line['loss']} and gradient norm {line['grad_norm']}"
+        if self.skips > self.training.config.health.max_skips or self.skips == self.training.steps:
+            raise UserError(
+                f"{facts}. That makes {self.skips} non-finite step(s) in a row (health.max_skips), "
+                "so training stopped with its checkpoints intact. Lower optimizer.lr."
+            )
+        if self.training.world.leads:
+            log.warning("%s, so it was skipped.", facts)
