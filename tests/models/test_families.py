@@ -88,7 +88,7 @@ def test_bf16_follows_fp32(saved):
     folder, (batch, _) = saved[0], zoo.mixed_batch()
     policy = Replica(read_spec(folder), Plan(precision="bf16"), World())
     load_weights(policy.allocate(), folder)
-    logprobs, expected = policy.logprobs(batch), load_model(folder)(batch).logprobs
+    logprobs, expected = policy.scores(batch).logprobs, load_model(folder)(batch).logprobs
     logprobs.sum().backward()
     assert 0 < (logprobs - expected).abs().median() < 0.05
     assert all(parameter.grad.isfinite().all() for parameter in policy.model.parameters())

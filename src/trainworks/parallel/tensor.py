@@ -44,9 +44,7 @@ def on_local_parts(
     def localized(*args: Any, **kwargs: Any) -> Any:
         held: list[tuple[Any, Any]] = [(m._parameters, dict(m._parameters)) for m in modules]
         for parameters, before in held:
-            parts = {
-                name: p.to_local() for name, p in before.items() if isinstance(p, DTensor)
-            }
+            parts = {name: p.to_local() for name, p in before.items() if isinstance(p, DTensor)}
             if "weight" in parts and "bias" not in parts and (b := before.get("bias")) is not None:
                 parts["bias"] = b / ways  # each rank adds it to a partial sum
             parameters.update(parts)

@@ -1,0 +1,67 @@
+"""The models, stages and layouts that the tests combine."""
+
+from trainworks.config.model import ModelSpec, MoeSpec, SlidingSpec
+
+# No number of ranks divides the vocabulary, and the weights are large enough for mistakes to show.
+SIZES = {"vocab_size": 293, "layers": 2, "hidden_size": 16, "mlp_size": 24, "head_size": 4}
+SIZES |= {"init_std": 0.15, "kv_heads": 2}
+MODELS = {
+    "dense": ModelSpec(**SIZES),
+    "deep": ModelSpec(**SIZES | {"layers": 5, "tie_embeddings": False}),
+    "moe": ModelSpec(
+        family="step3p5",
+        **SIZES,
+        sliding=SlidingSpec(window=5, pattern=(True, False), heads=8),
+        moe=MoeSpec(experts=4, size=8, shared_size=8),
+    ),
+    "gpt2": ModelSpec(family="gpt2", **SIZES | {"kv_heads": 4}),
+    "phi": ModelSpec(family="phi", **SIZES | {"kv_heads": 4, "tie_embeddings": False}),
+    "olmo2": ModelSpec(family="olmo2", **SIZES),
+    "looped": ModelSpec(family="ouro", **SIZES, loops=2),
+    "pretrained": None,
+}
+VARIANTS = {
+    "lora": {"lora": {"rank": 2, "dropout": 0.1, "tokens": [3, 200]}},
+    "muon": {"optimizer": {"name": "muon", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}},
+}
+
+
+def length(completion, row):
+    """A reward that differs within nearly every group."""
+    return len(completion) / 10
+
+
+def plan_of(layout):
+    """From words such as "dp2 tp2 zero1 full offload.weights"."""
+    plan = {"parallel": {"dp": 1}, "offload": {}, "micro_batch_tokens": 100}
+    for word in layout.split():
+        if word in ("ddp", "zero1", "zero2", "zero3"):
+            plan["parallel"]["sharding"] = word
+        elif word in ("selective", "full"):
+            plan["recompute"] = word
+        elif word.startswith("offload."):
+            plan["offload"][word.removeprefix("offload.")] = True
+        elif word in ("bf16", "fp8"):
+            plan["precision"] = word
+        elif word == "compile":
+            plan["compile"] = True
+        else:
+            plan["parallel"][word[:-1]] = int(word[-1])
+    return plan
+
+
+def make(tiny, root, task, layout="", name=None, **settings):
+    """A run of a task such as "sft moe lora".
+
+    The second step ends an epoch on so few rows that some ranks have none.
+    """
+    stage, model, *variants = task.split()
+    settings = {"steps": 3, "batch_size": 5 if stage == "pretrain" else 9} | settings
+    if stage == "grpo":
+        settings |= {"steps": 2, "group_size": 4, "max_new_tokens": 8, "batch_size": 3}
+        settings |= {"rewards": [f"{__file__}:length"]}
+    for variant in variants:
+        settings |= VARIANTS[variant]
+    folder = root / (name or f"{task} {layout}").strip().replace(" ", "-")
+    plan = plan_of(layout) | ({} if layout else {"micro_batch_tokens": 10096})
+    return tiny.run(stage, folder, plan, MODELS[model], **settings)

@@ -1,0 +1,90 @@
+"""Each layout against one process: losses, gradients and exported weights, over several steps."""
+
+import functools
+
+import pytest
+from layouts import make
+from ranks import assert_same_gradients, assert_same_result, launch, train
+
+OFFLOADED = "offload.optimizer offload.weights offload.activations"
+CASES = {
+    1: [
+        ("pretrain moe", "selective"),
+        ("pretrain moe", "full"),
+        ("pretrain moe", "offload.optimizer"),
+        ("pretrain moe", "offload.weights"),
+        ("pretrain moe", "offload.activations"),
+        ("pretrain moe", f"full {OFFLOADED}"),
+        ("pretrain moe muon", "offload.optimizer"),
+        ("sft moe lora", f"selective {OFFLOADED}"),
+        ("sft looped", f"full {OFFLOADED}"),
+    ],
+    2: [
+        *(("pretrain moe", f"dp2 {sharding}") for sharding in ("ddp", "zero1", "zero2", "zero3")),
+        *(("pretrain moe", layout) for layout in ("tp2", "cp2", "pp2", "dp2 ep2")),
+        *(("sft dense", layout) for layout in ("dp2 ddp", "dp2 zero1", "tp2", "cp2", "pp2")),
+        ("sft olmo2", "tp2"),
+        ("dpo pretrained", "pp2"),
+        ("sft moe lora", f"dp2 full {OFFLOADED}"),
+        ("pretrain moe muon", "dp2 ddp"),
+    ],
+    4: [
+        ("sft dense", "dp4 zero2"),
+        ("sft dense", "dp4 replicas2"),
+        ("sft dense", "dp2 tp2"),
+        ("sft dense", "cp4"),
+        ("sft deep", "pp4"),
+        ("sft gpt2", "tp2 pp2"),
+        ("sft phi", "tp4"),
+        ("sft looped", "tp2 cp2 full"),
+        ("pretrain moe", "dp4 ep4"),
+        ("pretrain moe", "dp4 ep2 replicas2 zero1"),
+        ("pretrain moe", "tp2 cp2 ep2 selective"),
+        ("pretrain moe", "dp2 pp2 ep2 zero2 full"),
+        ("pretrain moe", f"dp2 tp2 ep4 full {OFFLOADED}"),
+        ("pretrain moe muon", "dp4 ep4 ddp"),
+        ("pretrain moe muon", "dp2 tp2"),
+        ("sft moe lora", "dp2 tp2 ep2"),
+        ("sft moe lora", "cp2 pp2 ep2 zero1"),
+        ("dpo pretrained", "tp2 cp2"),
+        ("dpo moe lora", "dp2 pp2 ep2"),
+        ("grpo pretrained", "tp2 pp2"),
+        ("grpo moe lora", "dp2 cp2 ep2"),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def run_of(tiny, tmp_path_factory):
+    return functools.partial(make, tiny, tmp_path_factory.mktemp("layouts"))
+
+
+@pytest.fixture(scope="module")
+def alone(run_of):
+    return functools.cache(lambda task: train(run_of(task)))
+
+
+@pytest.fixture(scope="module")
+def launched(run_of, tmp_path_factory, request):
+    chosen = [item.callspec.params for item in request.session.items if item.path == request.path]
+
+    @functools.cache
+    def on(size):
+        jobs = [(run_of(p["task"], p["layout"]), None) for p in chosen if p["size"] == size]
+        return launch(size, tmp_path_factory.mktemp("launch"), jobs)
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("size", "task", "layout"), [(size, *case) for size in CASES for case in CASES[size]]
+)
+def test_a_layout_trains_as_one_process_does(run_of, alone, launched, size, task, layout):
+    run = run_of(task, layout)
+    if size == 1:
+        train(run)
+    elif not (run.work / "gradients-0.pt").exists():
+        done = launched(size)
+        assert (run.work / "gradients-0.pt").exists(), done.stdout[-200:] + done.stderr[-6000:]
+    assert_same_result(run, alone(task))
+    assert_same_gradients(run, alone(task))
