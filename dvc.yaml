@@ -69,45 +69,66 @@ stages:
     - estimate.margin
     - pretrain.batch_size
     - pretrain.optimizer.name
+    - pretrain.optimizer.momentum
+    - pretrain.optimizer.state
     - pretrain.optimizer.options
     - pretrain.lora.rank
     - pretrain.lora.alpha
     - pretrain.lora.dropout
     - pretrain.lora.targets
     - pretrain.lora.tokens
+    - pretrain.hooks
     - pretrain.parallel
     - pretrain.micro_batch_tokens
+    - pretrain.recompute
+    - pretrain.offload
+    - pretrain.compile
     - sft.batch_size
     - sft.optimizer.name
+    - sft.optimizer.momentum
+    - sft.optimizer.state
     - sft.optimizer.options
     - sft.lora.rank
     - sft.lora.alpha
     - sft.lora.dropout
     - sft.lora.targets
     - sft.lora.tokens
+    - sft.hooks
     - sft.parallel
     - sft.micro_batch_tokens
+    - sft.recompute
+    - sft.offload
+    - sft.compile
     - dpo.batch_size
     - dpo.optimizer.name
+    - dpo.optimizer.momentum
+    - dpo.optimizer.state
     - dpo.optimizer.options
     - dpo.lora.rank
     - dpo.lora.alpha
     - dpo.lora.dropout
     - dpo.lora.targets
     - dpo.lora.tokens
+    - dpo.hooks
     - dpo.loss
     - dpo.label_smoothing
     - dpo.sft_weight
     - dpo.parallel
     - dpo.micro_batch_tokens
+    - dpo.recompute
+    - dpo.offload
+    - dpo.compile
     - grpo.batch_size
     - grpo.optimizer.name
+    - grpo.optimizer.momentum
+    - grpo.optimizer.state
     - grpo.optimizer.options
     - grpo.lora.rank
     - grpo.lora.alpha
     - grpo.lora.dropout
     - grpo.lora.targets
     - grpo.lora.tokens
+    - grpo.hooks
     - grpo.max_new_tokens
     - grpo.top_k
     - grpo.top_p
@@ -121,6 +142,9 @@ stages:
     - grpo.skip_uniform
     - grpo.parallel
     - grpo.micro_batch_tokens
+    - grpo.recompute
+    - grpo.offload
+    - grpo.compile
     - launcher
     - plugins
     - companions
@@ -149,10 +173,14 @@ stages:
     - pretrain.optimizer.eps
     - pretrain.optimizer.weight_decay
     - pretrain.optimizer.clip
+    - pretrain.optimizer.momentum
+    - pretrain.optimizer.state
     - pretrain.optimizer.options
     - pretrain.schedule.name
     - pretrain.schedule.warmup
     - pretrain.schedule.floor
+    - pretrain.schedule.decay
+    - pretrain.schedule.cooldown
     - pretrain.lora.rank
     - pretrain.lora.alpha
     - pretrain.lora.dropout
@@ -161,6 +189,7 @@ stages:
     - pretrain.router.balance
     - pretrain.router.z_loss
     - pretrain.router.bias_rate
+    - pretrain.hooks
     - plugins
     - companions
     outs:
@@ -187,10 +216,14 @@ stages:
     - sft.optimizer.eps
     - sft.optimizer.weight_decay
     - sft.optimizer.clip
+    - sft.optimizer.momentum
+    - sft.optimizer.state
     - sft.optimizer.options
     - sft.schedule.name
     - sft.schedule.warmup
     - sft.schedule.floor
+    - sft.schedule.decay
+    - sft.schedule.cooldown
     - sft.lora.rank
     - sft.lora.alpha
     - sft.lora.dropout
@@ -199,6 +232,7 @@ stages:
     - sft.router.balance
     - sft.router.z_loss
     - sft.router.bias_rate
+    - sft.hooks
     - plugins
     - companions
     outs:
@@ -225,10 +259,14 @@ stages:
     - dpo.optimizer.eps
     - dpo.optimizer.weight_decay
     - dpo.optimizer.clip
+    - dpo.optimizer.momentum
+    - dpo.optimizer.state
     - dpo.optimizer.options
     - dpo.schedule.name
     - dpo.schedule.warmup
     - dpo.schedule.floor
+    - dpo.schedule.decay
+    - dpo.schedule.cooldown
     - dpo.lora.rank
     - dpo.lora.alpha
     - dpo.lora.dropout
@@ -237,6 +275,7 @@ stages:
     - dpo.router.balance
     - dpo.router.z_loss
     - dpo.router.bias_rate
+    - dpo.hooks
     - dpo.beta
     - dpo.loss
     - dpo.label_smoothing
@@ -267,10 +306,14 @@ stages:
     - grpo.optimizer.eps
     - grpo.optimizer.weight_decay
     - grpo.optimizer.clip
+    - grpo.optimizer.momentum
+    - grpo.optimizer.state
     - grpo.optimizer.options
     - grpo.schedule.name
     - grpo.schedule.warmup
     - grpo.schedule.floor
+    - grpo.schedule.decay
+    - grpo.schedule.cooldown
     - grpo.lora.rank
     - grpo.lora.alpha
     - grpo.lora.dropout
@@ -279,6 +322,7 @@ stages:
     - grpo.router.balance
     - grpo.router.z_loss
     - grpo.router.bias_rate
+    - grpo.hooks
     - grpo.max_new_tokens
     - grpo.temperature
     - grpo.top_k

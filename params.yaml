@@ -91,11 +91,15 @@ pretrain:
     eps: 1.0e-08
     weight_decay: 0.1
     clip: 1.0
+    momentum: 0.95
+    state: fp32
     options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
+    decay: 0.2
+    cooldown: linear
   lora:
     rank: 0
     alpha: null
@@ -108,6 +112,7 @@ pretrain:
     balance: 0.01
     z_loss: 0.001
     bias_rate: 0.001
+  hooks: []
   checkpoint:
     every: 100
     keep: 2
@@ -117,7 +122,23 @@ pretrain:
     ep: 1
     pp: 1
     cp: 1
+    sharding: null
+    replicas: null
   micro_batch_tokens: null
+  recompute: null
+  offload:
+    optimizer: null
+    weights: null
+    activations: null
+  compile: false
+  health:
+    max_skips: 3
+    hang_minutes: 30.0
+  profile:
+    start: null
+    steps: 2
+    ranks:
+    - 0
 sft:
   data: demo:chats
   max_length: 96
@@ -147,11 +168,15 @@ sft:
     eps: 1.0e-08
     weight_decay: 0.1
     clip: 1.0
+    momentum: 0.95
+    state: fp32
     options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
+    decay: 0.2
+    cooldown: linear
   lora:
     rank: 0
     alpha: null
@@ -164,6 +189,7 @@ sft:
     balance: 0.0
     z_loss: 0.0
     bias_rate: 0.0
+  hooks: []
   checkpoint:
     every: 100
     keep: 2
@@ -173,7 +199,23 @@ sft:
     ep: 1
     pp: 1
     cp: 1
+    sharding: null
+    replicas: null
   micro_batch_tokens: null
+  recompute: null
+  offload:
+    optimizer: null
+    weights: null
+    activations: null
+  compile: false
+  health:
+    max_skips: 3
+    hang_minutes: 30.0
+  profile:
+    start: null
+    steps: 2
+    ranks:
+    - 0
 dpo:
   data: demo:pairs
   max_length: 96
@@ -203,11 +245,15 @@ dpo:
     eps: 1.0e-08
     weight_decay: 0.0
     clip: 1.0
+    momentum: 0.95
+    state: fp32
     options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
+    decay: 0.2
+    cooldown: linear
   lora:
     rank: 0
     alpha: null
@@ -220,6 +266,7 @@ dpo:
     balance: 0.0
     z_loss: 0.0
     bias_rate: 0.0
+  hooks: []
   checkpoint:
     every: 100
     keep: 2
@@ -229,7 +276,23 @@ dpo:
     ep: 1
     pp: 1
     cp: 1
+    sharding: null
+    replicas: null
   micro_batch_tokens: null
+  recompute: null
+  offload:
+    optimizer: null
+    weights: null
+    activations: null
+  compile: false
+  health:
+    max_skips: 3
+    hang_minutes: 30.0
+  profile:
+    start: null
+    steps: 2
+    ranks:
+    - 0
   beta: 2.0
   loss: sigmoid
   label_smoothing: 0.0
@@ -263,11 +326,15 @@ grpo:
     eps: 1.0e-08
     weight_decay: 0.0
     clip: 1.0
+    momentum: 0.95
+    state: fp32
     options: {}
   schedule:
     name: cosine
     warmup: 0.05
     floor: 0.1
+    decay: 0.2
+    cooldown: linear
   lora:
     rank: 0
     alpha: null
@@ -280,6 +347,7 @@ grpo:
     balance: 0.0
     z_loss: 0.0
     bias_rate: 0.0
+  hooks: []
   checkpoint:
     every: 100
     keep: 2
@@ -289,7 +357,23 @@ grpo:
     ep: 1
     pp: 1
     cp: 1
+    sharding: null
+    replicas: null
   micro_batch_tokens: null
+  recompute: null
+  offload:
+    optimizer: null
+    weights: null
+    activations: null
+  compile: false
+  health:
+    max_skips: 3
+    hang_minutes: 30.0
+  profile:
+    start: null
+    steps: 2
+    ranks:
+    - 0
   max_new_tokens: 28
   temperature: 1.0
   top_k: null
