@@ -37,12 +37,22 @@ def scores(reward, completions, row=None):
         (r"So we get $\frac{1}{2}$.", "2", 0),
         (r"It is \(x^2 + 1\)", "1 + x^2", 1),
         (r"As $2^3$ is even, she pays $5 and then $8", "8", 1),
+        ("It falls to \u22125", "5", 0),
+        ("It falls to \u22125", "-5", 1),
+        (r"That makes 1{,}250 in all", "1 250", 1),
+        ("Rows 1 250", "250", 1),
         ("#### 2x", "2", 0),
         ("#### 1/0", "1", 0),
     ],
 )
 def test_the_math_reward_reads_final_answers(completion, gold, reward):
     assert math_reward(completion, {"answer": gold}) == reward
+
+
+@pytest.mark.parametrize("gold", [float("nan"), "n/a", "#DIV/0!"])
+def test_a_placeholder_is_not_taken_for_a_gold_answer(gold):
+    with pytest.raises(UserError, match="needs a real answer"):
+        panel("math").check_row({"answer": gold}, "row 1")
 
 
 def test_right_answers_get_their_reward_and_unparsed_ones_are_counted():

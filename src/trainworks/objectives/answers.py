@@ -8,6 +8,9 @@ _MARKER = re.compile(r"####|^A:|\b[Aa]nswer(?: is:?|:)|\\boxed\{", re.MULTILINE)
 # A number, with at most a currency sign before it and a unit after it.
 _QUANTITY = re.compile(rf"[$€£*\s]*({_NUMBER})[*%$]*(?:\.|\s+[^\W\d]{{2}}.*|[^\W\d]{{20}}.*)?")
 _FORMULA = re.compile(r"\$\$?([^$\n]+)\$|\\\(([^\n]{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL)
+# Thousands as LaTeX and typesetters group them. A plain space counts only within one answer.
+_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+_SPACED = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
 _LONGEST_NUMBER = 1000
 
 
@@ -23,7 +26,7 @@ def marked_answer(text: str) -> str | None:
 
 def final_answer(text: str) -> str | None:
     """The marked answer of a completion, or else its last number or the LaTeX that holds it."""
-    if marked := marked_answer(text):
+    if marked := marked_answer(text := _plain(text)):
         return marked
     numbers = list(re.finditer(_NUMBER, text))
     for formula in reversed(list(_FORMULA.finditer(text))):
@@ -39,6 +42,7 @@ def gold_answer(answer: object) -> str:
 
 
 def as_number(answer: str) -> Fraction | None:
+    answer = answer.replace(" ", "") if _SPACED.fullmatch(answer) else _plain(answer)
     quantity = _QUANTITY.fullmatch(answer)
     if quantity is None or len(quantity[1]) > _LONGEST_NUMBER:
         return None
@@ -52,6 +56,10 @@ def exact_match(completion: str, answer: object) -> bool:
     if (number := as_number(gold)) is not None:
         return found is not None and as_number(found) == number
     return _words(gold) in (_words(completion), _words(marked_answer(completion) or completion))
+
+
+def _plain(text: str) -> str:
+    return _GROUPING.sub(",", text).replace("\u2212", "-")
 
 
 def _words(text: str) -> list[str]:

@@ -6,6 +6,9 @@ from trainworks.config.rewards import FormatOptions, KeywordOptions
 from trainworks.objectives.answers import as_number, exact_match, final_answer, gold_answer
 from trainworks.objectives.rewards.reward import Reward, Row
 
+# What tables hold where a value is missing. As a gold, it would score every completion 0.
+_PLACEHOLDER = re.compile(r"nan|n/a|null|#[A-Z/0]+[!?]|#N/A", re.IGNORECASE)
+
 
 class _Answered(Reward):
     def lacks(self, row: Row) -> str | None:
@@ -14,6 +17,11 @@ class _Answered(Reward):
 
 class Math(_Answered):
     """1 if the completion's final answer equals the row's `answer`, and 0 if it doesn't."""
+
+    def lacks(self, row: Row) -> str | None:
+        if _PLACEHOLDER.fullmatch(answer := str(row.get("answer", "")).strip()):
+            return f"a real answer in place of {answer!r}"
+        return super().lacks(row)
 
     def __call__(self, completion: str, row: Row) -> float | None:
         gold, found = gold_answer(row["answer"]), final_answer(completion)
