@@ -75,7 +75,10 @@ class Eval(Stage):
 
     def request(self, config: Config) -> Request:
         """A rank for each GPU of one node, unless `eval.ranks` is set."""
-        _harness_version(config)
+        if _harness_version(config):
+            from trainworks.evaluate.harness_index import task_manager
+
+            task_manager(config.eval.lm_eval)  # a wrong name is refused before anything trains
         resources, on_slurm = config.launcher.resources(self.name), config.launcher.name == "slurm"
         ranks = config.eval.ranks or resources.gpus_per_node or 1
         nodes = -(-ranks // (resources.gpus_per_node or ranks)) if on_slurm else 1
@@ -89,7 +92,9 @@ class Eval(Stage):
 
         config, settings = job.config, with_reward_folders(job.config.eval, job)
         device = stage_device(config, self.request(config))
-        precision = choose_precision(config.precision, device)
+        # FP8 speeds up training's products. Scores are those of the model as it is exported.
+        asked = config.precision
+        precision = "bf16" if asked == "fp8" else choose_precision(asked, device)
         plan = Plan(device=device, precision=precision, operators=config.model.operators)
         scores: dict[str, dict[str, float]] = {}
         with join(device) as world:

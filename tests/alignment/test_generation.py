@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -40,6 +41,30 @@ def test_greedy_completions_match_transformers_and_end_on_any_stop_token(models)
         assert group == [ids[0, len(prompt) :].tolist()] * 2
     assert len({group[0].tokens[-1] for group in groups if group[0].stopped}) > 1
     assert max(len(group[0].tokens) for group in groups) > 2 * BLOCK
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma2", {"sliding_window": 9, "attn_logit_softcapping": 2.0, "head_dim": 8}),
+        ("mixtral", {"num_local_experts": 4}),
+    ],
+)
+def test_greedy_completions_match_transformers_with_windows_caps_and_experts(
+    tmp_path, family, settings
+):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, tie_word_embeddings=False, **sizes | settings)
+    theirs = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    theirs.save_pretrained(tmp_path)
+    groups = tokens(Sampler([], 20).sample(load_model(tmp_path), PROMPTS[:4], SEEDS))
+    for prompt, (ours,) in zip(PROMPTS, groups, strict=False):
+        ids = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, eos_token_id=None)
+        assert ours == ids[0, len(prompt) :].tolist() and len(set(ours)) > 3
 
 
 def test_sampled_log_probabilities_and_entropy_are_those_of_the_whole_sequence(models):
@@ -111,13 +136,12 @@ def test_a_stop_string_ends_a_completion_wherever_the_tokens_split_it(tiny):
     model, backend = load_model(tiny.model), load_backend(tiny.tokenizer)
     free = Sampler.of(SamplingConfig(max_new_tokens=40), tiny.tokenizer)
     checked = 0
-    for seed in range(12):
+    for seed in range(4):
         ((whole,),) = free.sample(model, [[5, 6]], [(seed,)])
         text = free.text(whole)
-        stop = text[len(text) // 2 :][:3]
-        if len(stop) < 3 or "\ufffd" in stop:
+        if not (runs := re.findall("[^\ufffd]{3}", text)):
             continue
-        sampler = replace(free, stop=["never written", stop])
+        sampler = replace(free, stop=["never written", stop := runs[-1]])
         ((cut,),) = sampler.sample(model, [[5, 6]], [(seed,)])
         assert cut.stopped and sampler.text(cut) == text[: text.index(stop)]
         assert stop not in backend.decode(cut.tokens[:-1])

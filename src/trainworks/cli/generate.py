@@ -35,6 +35,7 @@ def add_parser(subparsers: Any) -> None:
     add("--seed", type=int, default=0, metavar="N")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
     add("--run", metavar="ID", help="the run whose stage is meant (default: the latest with it)")
+    add("--plugin", action="append", default=[], metavar="FILE", help="code that the model needs")
     add("--json", action="store_true", help="print a line of JSON for each reply")
     parser.set_defaults(handler=generate)
 
@@ -78,8 +79,10 @@ def _open(args: argparse.Namespace, scratch: Path) -> "Chat":
     from trainworks.config.alignment import SamplingConfig
     from trainworks.config.data import TokenizerConfig
     from trainworks.data.tokenizer import build_tokenizer
+    from trainworks.plugins import load
     from trainworks.store.hub import resolve
 
+    load(args.plugin)
     if args.plain and args.system:
         raise UserError("--system needs the chat template, which --plain leaves out.")
     if args.seed < 0 or args.temperature < 0 or "" in args.stop:

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
-from lm_eval.tasks import TaskManager
 
 from trainworks.config.alignment import SamplingConfig
-from trainworks.config.evaluation import LmEvalConfig
 from trainworks.data.batch import Batch, split_by_tokens
 from trainworks.data.example import Example
 from trainworks.data.tokenizer import load_template
-from trainworks.errors import Interrupted, UserError, suggestion
+from trainworks.errors import Interrupted, UserError
+from trainworks.evaluate.harness_index import task_manager
 from trainworks.evaluate.items import Passage
 from trainworks.evaluate.likelihood import continuations, passages
 from trainworks.evaluate.results import Result
@@ -97,18 +96,6 @@ class Adapter(LM):  # type: ignore[misc]
         if add_generation_prompt:
             return self.template.prompt(chat_history, None)
         return self.template.prompt(chat_history[:-1], None) + chat_history[-1]["content"]
-
-
-def task_manager(config: LmEvalConfig) -> Any:
-    """The harness's index of tasks, once it is known to hold those that are asked for."""
-    manager = TaskManager(include_path=config.include, include_defaults=config.include is None)
-    if config.include and not set(config.tasks) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=config.include)  # which takes seconds
-    for name in config.tasks:
-        if name not in manager.all_tasks:
-            hint = suggestion(name, manager.all_tasks)
-            raise UserError(f"eval.lm_eval.tasks: lm-eval has no task {name!r}.{hint}")
-    return manager
 
 
 def score_harness(subject: Subject) -> Result:
