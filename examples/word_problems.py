@@ -1,26 +1,25 @@
-"""Write train.jsonl and test.jsonl: one-step word problems, with no pair of numbers in both."""
+"""Write train.jsonl and test.jsonl: questions that ask for one of three counts in a sentence."""
 
-import itertools
 import json
 import random
 from pathlib import Path
 
 NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
-THINGS = ("apples", "books", "coins", "eggs", "pens", "shells", "stamps", "tickets")
+# No thing is in both files.
+THINGS = {
+    "train": ("apples", "books", "coins", "eggs", "pens", "shells", "stamps", "tickets"),
+    "test": ("cards", "cups", "hats", "keys", "maps", "nails", "socks", "toys"),
+}
 
 
-def problem(a: int, b: int, chance: random.Random) -> dict[str, str]:
-    start = f"{chance.choice(NAMES)} has {a} {chance.choice(THINGS)}"
-    if a > b and chance.random() < 0.5:
-        question, answer = f"{start} and loses {b}. How many are left?", a - b
-    else:
-        question, answer = f"{start} and gets {b} more. How many now?", a + b
-    return {"prompt": f"Question: {question}\nAnswer:", "answer": str(answer)}
+def problem(things: list[str], chance: random.Random) -> dict[str, str]:
+    counts, asked = chance.sample(range(2, 100), 3), chance.randrange(3)
+    a, b, c = (f"{count} {thing}" for count, thing in zip(counts, things, strict=True))
+    question = f"{chance.choice(NAMES)} has {a}, {b} and {c}. How many {things[asked]}?"
+    return {"prompt": f"{question}\nAnswer:", "answer": str(counts[asked])}
 
 
 chance = random.Random(0)
-pairs = list(itertools.product(range(2, 50), range(2, 10)))
-chance.shuffle(pairs)
-for name, part in (("test", pairs[:150]), ("train", pairs[150:])):
-    lines = (json.dumps(problem(a, b, chance)) + "\n" for a, b in part)
-    Path(f"{name}.jsonl").write_text("".join(lines))
+for name, size in (("train", 120), ("test", 100)):
+    rows = (problem(chance.sample(THINGS[name], 3), chance) for _ in range(size))
+    Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

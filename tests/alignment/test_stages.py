@@ -81,3 +81,14 @@ def test_evaluate_scores_a_folder_and_a_new_task_scores_nothing_twice(tiny, tmp_
 def test_evaluate_names_a_mistake_before_any_job(tiny, tmp_path, command, words, said):
     assert said in command("evaluate", tiny.model, *words)
     assert not (tmp_path / ".trainworks" / "work").exists()
+
+
+def test_a_sweep_scores_the_reference_once(tiny, command, caplog):
+    caplog.set_level("INFO")
+    words = ["run", "-m", "recipe=finetune", f"model.pretrained={tiny.model}", "pipeline=[dpo]"]
+    words += [f"dpo.data={tiny.files['dpo']}", "dpo.validation.fraction=0.3", "dpo.beta=0.1,0.5"]
+    trials = command(*words, "dpo.optimizer.lr=0.01")
+    assert caplog.text.count("with the reference model") == 2  # training rows, and held-out ones
+    first, second = (trial["dpo"]["metrics"] for trial in trials)
+    assert [first["loss"], second["loss"]] == pytest.approx([0.693147] * 2)
+    assert first["val_margin"] != second["val_margin"] and "val_preference_accuracy" in first

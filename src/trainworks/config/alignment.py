@@ -51,6 +51,18 @@ class SamplingConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RlttConfig(Section):
+    """Each loop's share of the credit. With `progressive`, loop t's grows as t ** `alpha`."""
+
+    weights: Literal["uniform", "progressive", "exit"] | None = None
+    alpha: float = setting(1.0, least=0, most=32)
+
+    def check(self) -> None:
+        if self.alpha != 1 and self.weights != "progressive":
+            raise ConfigError("alpha", "applies to progressive weights only.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class GrpoConfig(SamplingConfig, TrainConfig):
     """`beta` weighs the KL penalty; at 0 no reference model is kept."""
 
@@ -60,11 +72,17 @@ class GrpoConfig(SamplingConfig, TrainConfig):
     rewards: Rewards = ("math",)
     beta: float = setting(0.0, least=0)
     kl_correction: bool = False
+    passes: int = setting(1, least=1)
+    clip_low: float = setting(0.2, least=0, most=1)
+    clip_high: float = setting(0.2, least=0)
     normalize: Literal["token", "sequence", "constant"] = "token"
     scale_advantages: bool = True
     mask_truncated: bool = False
     skip_uniform: bool = False
+    rltt: RlttConfig = RlttConfig()
+    wave_size: int | None = setting(None, least=1, execution=True)
     max_failed: float = setting(0.5, least=0, below=1, execution=True)
+    log_samples: int = setting(4, least=0, execution=True)
 
     def check(self) -> None:
         super().check()
@@ -75,6 +93,13 @@ class GrpoConfig(SamplingConfig, TrainConfig):
             raise ConfigError("top_k", "at 1 a group's completions are all the same.")
         if self.kl_correction and not self.beta:
             raise ConfigError("kl_correction", "corrects the KL penalty, but beta is 0.")
+        if self.rltt.weights and self.passes > 1:
+            raise ConfigError("passes", "RLTT has no importance ratio, so it takes one pass.")
+        for name in ("clip_low", "clip_high"):
+            if self.passes == 1 and getattr(self, name) != getattr(GrpoConfig, name):
+                raise ConfigError(name, "in one pass every ratio is 1. Raise passes to clip any.")
+        if self.wave_size and self.parallel.pp > 1:
+            raise ConfigError("wave_size", "waves can't run in a pipeline. Use parallel.dp or tp.")
 
     def uses(self) -> Iterable[Use]:
         return [*super().uses(), *reward_uses(self.rewards, "rewards")]

@@ -1,6 +1,7 @@
 """A micro-batch: a flat run of tokens cut into segments, with no padding."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,11 +65,41 @@ class Batch:
             for name in examples[0].values
         }
 
+    @classmethod
+    def opening(cls, group: Example, device: torch.device | str) -> "Batch":
+        """A group's prompt alone. Its targets are the completions' first tokens."""
+        prompt, *completions = group.segments
+        batch = cls([Example((prompt,), values=_values_at(group, _firsts(group)[:-1]))], device)
+        batch.targets = batch.tokens.new_tensor([int(c.tokens[0]) for c in completions])
+        batch.sources = torch.full_like(batch.targets, len(prompt.tokens) - 1)
+        batch.owners = torch.zeros_like(batch.targets)
+        return batch
+
+    @classmethod
+    def wave(cls, group: Example, members: range, device: torch.device | str) -> "Batch":
+        """Some of a group's completions, placed after a prompt that is not in the batch."""
+        prompt, *completions = group.segments
+        firsts = _firsts(group)
+        rest = np.concatenate([np.arange(firsts[m] + 1, firsts[m + 1]) for m in members])
+        alone = tuple(replace(completions[member], parent=None) for member in members)
+        batch = cls([Example(alone, values=_values_at(group, rest))], device)
+        batch.positions = batch.positions + len(prompt.tokens)
+        return batch
+
     def sum_by_segment(self, per_target: Tensor) -> Tensor:
         # A sum of log-probabilities is in the hundreds, where fp32 rounding already shows in
         # the small difference that DPO takes of two of them.
         totals = per_target.new_zeros(len(self.spans), dtype=torch.float64)
         return totals.index_add(0, self.owners, per_target.double())
+
+
+def _firsts(group: Example) -> np.ndarray:
+    """Where each completion starts among a group's targets, and where the last one ends."""
+    return np.cumsum([0, *(completion.targets for completion in group.segments[1:])])
+
+
+def _values_at(group: Example, targets: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: values[targets] for name, values in group.values.items()}
 
 
 def split_by_tokens(examples: Iterable[Example], budget: int) -> list[list[Example]]:

@@ -62,3 +62,7 @@ class Example:
     @property
     def targets(self) -> int:
         return sum(segment.targets for segment in self.segments)
+
+
+# What a rank runs, at zero weight, to keep step with ranks that have more to do.
+FILLER = Example((Segment.of([0, 0], trained=True),))

@@ -14,6 +14,7 @@ from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard
 from trainworks.files import value_digest
+from trainworks.model.decoder import Scores
 from trainworks.objectives.objective import Averages, Objective
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,9 @@ class Dpo(Objective[DpoConfig]):
     def count(self, example: Example) -> int:
         return 1
 
-    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         beta, doubt = self.config.beta, self.config.label_smoothing
-        answers = batch.sum_by_segment(logprobs).view(-1, 3)[:, 1:]  # [pairs, (chosen, rejected)]
+        answers = batch.sum_by_segment(scores.logprobs).view(-1, 3)[:, 1:]  # [pairs, 2]
         ratios = answers - batch.values["reference"].view(-1, 2, 2).double().sum(-1)
         margins = beta * (ratios[:, 0] - ratios[:, 1])
         if self.config.loss == "ipo":  # Azar et al. 2023, on averages over each answer's tokens

@@ -1,9 +1,11 @@
-"""Group relative policy optimization (Shao et al. 2024)."""
+"""Group relative policy optimization (Shao et al. 2024), and RLTT for looped models."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,9 +14,14 @@ from trainworks.config.model import ModelSpec
 from trainworks.data.batch import Batch
 from trainworks.data.example import Example
 from trainworks.data.shards import Shard
+from trainworks.errors import ConfigError
+from trainworks.model.decoder import Scores
+from trainworks.model.families import complete
 from trainworks.objectives.objective import Averages, Objective, Setting
 from trainworks.objectives.rewards.panel import Panel
 from trainworks.objectives.rollouts import Group, Rollouts, check_rows
+from trainworks.objectives.waves import Waves
+from trainworks.parallel.replica import Replica
 
 
 def advantages(rewards: NDArray[np.float64], scale: bool = True) -> NDArray[np.float64]:
@@ -25,24 +32,46 @@ def advantages(rewards: NDArray[np.float64], scale: bool = True) -> NDArray[np.f
 
 
 class Grpo(Objective[GrpoConfig]):
-    """All of an example's values are per target."""
+    """All of an example's values are per target, so a group can be cut into waves anywhere."""
 
     def __init__(self, config: GrpoConfig, setting: Setting) -> None:
         super().__init__(config, setting)
-        self.temperature = config.temperature
+        _check_loops(config, setting.policy.model.spec)
+        self.temperature, self.passes = config.temperature, config.passes
+        self.every_loop = config.rltt.weights is not None
+        self.waves = Waves(setting.policy, config.wave_size)
         self.reference = setting.policy.frozen_copy() if config.beta else None
         self.rollouts = Rollouts(config, setting)
-        self.metrics = ("kl",) * bool(config.beta)
+        self.metrics = ("kl",) * bool(config.beta) + ("clip_fraction",) * (not self.every_loop)
 
-    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         config, values, totals = self.config, batch.values, {}
-        ratio = (logprobs - logprobs.detach()).exp()  # 1, with the policy's gradient
-        losses = -ratio * values["advantages"]
+        advantage, logprobs = values["advantages"], scores.logprobs
+        # In a single pass the ratio is 1, and only carries the policy's gradient.
+        ratio = (logprobs - (values["sampled"] if self.passes > 1 else logprobs.detach())).exp()
+        if scores.loops is not None:  # RLTT (Williams and Tureci 2026)
+            losses = -advantage * (self._loop_weights(scores) * scores.loops).sum(0)
+        else:
+            free = ratio * advantage
+            bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantage
+            losses, totals["clip_fraction"] = -torch.minimum(free, bounded), (bounded < free).sum()
         if config.beta:
             gap = values["reference"] - logprobs
             kl = (gap.exp() - gap - 1) * (ratio if config.kl_correction else 1)
             losses, totals["kl"] = losses + config.beta * kl, kl.sum()
         return (values["weights"] * losses).sum(), totals
+
+    def _loop_weights(self, scores: Scores) -> Tensor:
+        """Exit probabilities count as constants, or moving them would pass for learning."""
+        rltt, loops = self.config.rltt, self.setting.policy.model.spec.loops
+        if rltt.weights == "exit":
+            assert scores.exits is not None
+            return scores.exits.detach()
+        growth = torch.arange(1.0, loops + 1, device=scores.logprobs.device)[:, None]
+        return (growth.log() * (rltt.alpha if rltt.weights == "progressive" else 0)).softmax(0)
+
+    def schedule(self, examples: Sequence[Example]) -> Replica | Waves:
+        return self.waves if self.waves.needed(examples) else self.setting.policy
 
     def collect(
         self, rows: Sequence[Example], seeds: Sequence[Sequence[int]]
@@ -72,6 +101,7 @@ class Grpo(Objective[GrpoConfig]):
         ]
         values = {
             "advantages": np.array([advantage for c, advantage in kept for _ in c.tokens]),
+            "sampled": np.array([logprob for c, _ in kept for logprob in c.logprobs]),
         }
         return replace(Example.group(group.prompt, [c.tokens for c, _ in kept]), values=values)
 
@@ -94,6 +124,9 @@ class Grpo(Objective[GrpoConfig]):
     def open(self, shard: Shard, rows: Iterable[int]) -> Callable[[int], Example]:
         return self.rollouts.open(shard, rows)
 
+    def samples(self) -> list[dict[str, Any]]:
+        return self.rollouts.samples
+
     def concern(self, metrics: dict[str, float]) -> str | None:
         cut_off = f"{metrics['truncated']:.0%} of completions were cut off"
         if metrics["zero_variance"] == 1 and metrics.get("reward") == 0:
@@ -108,6 +141,7 @@ class Grpo(Objective[GrpoConfig]):
 
     @classmethod
     def preflight(cls, config: GrpoConfig, spec: ModelSpec, shards: Sequence[Shard]) -> None:
+        _check_loops(config, spec)
         panel = Panel(config.rewards)
         panel.check()
         for shard in shards:
@@ -117,8 +151,20 @@ class Grpo(Objective[GrpoConfig]):
     def worst_case(cls, config: GrpoConfig, largest: Example) -> Example:
         completions = [[0] * config.max_new_tokens] * config.group_size
         group = Example.group(largest.segments[0].tokens, completions)
-        names = ("advantages", "weights", "reference")
+        names = ("advantages", "sampled", "weights", "reference")
         return replace(group, values={name: np.zeros(group.targets) for name in names})
 
     def rehearse(self, worst: Example, prompts: int) -> None:
         self.rollouts.rehearse(worst.segments[0].tokens, prompts)
+        if self.reference is not None and self.waves.needed([worst]):
+            with (
+                torch.no_grad()
+            ):  # with nothing to keep for a backward pass, it takes a group whole
+                self.reference.run([worst], lambda *_: None)
+
+
+def _check_loops(config: GrpoConfig, spec: ModelSpec) -> None:
+    if config.rltt.weights and spec.loops == 1:
+        raise ConfigError("grpo.rltt.weights", "RLTT needs a looped model, such as Ouro.")
+    if config.rltt.weights == "exit" and not complete(spec).exit_gate:
+        raise ConfigError("grpo.rltt.weights", "the model has no exit gate. Use other weights.")

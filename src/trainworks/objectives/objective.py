@@ -15,6 +15,7 @@ from trainworks.data.example import Example
 from trainworks.data.shards import Shard
 from trainworks.files import read_versioned, write_versioned
 from trainworks.model.decoder import Scores
+from trainworks.objectives.waves import Waves
 from trainworks.parallel.replica import Replica
 
 C = TypeVar("C", bound=TrainConfig)
@@ -79,25 +80,29 @@ class Objective(Generic[C]):
     def count(self, example: Example) -> int:
         return example.targets
 
-    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        return -logprobs.sum(), {}
+    def loss(self, scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        return -scores.logprobs.sum(), {}
 
     def accumulate(self, examples: Sequence[Example], count: float) -> Tensor:
         """Add the gradients of loss / `count`, if gradients are on.
 
         Returns the sums of the loss and of the metrics over `examples`.
         """
-        policy = self.setting.policy
-        sums = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=policy.world.device)
+        device = self.setting.policy.world.device
+        sums = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=device)
 
         def take(scores: Scores, batch: Batch, _: list[Example]) -> Tensor:
-            loss, totals = self.loss(scores.logprobs, batch)
+            loss, totals = self.loss(scores, batch)
             parts = [loss, *(totals[name] for name in self.metrics)]
             sums.add_(torch.stack([part.detach().double() for part in parts]))
             return loss / count
 
-        policy.run(examples, take, self.temperature, every_loop=self.every_loop)
+        self.schedule(examples).run(examples, take, self.temperature, every_loop=self.every_loop)
         return sums
+
+    def schedule(self, examples: Sequence[Example]) -> Replica | Waves:
+        """What orders the forward and backward passes. Every rank must choose the same."""
+        return self.setting.policy
 
     def samples(self) -> list[dict[str, Any]]:
         """Records of the last step for a person to read."""

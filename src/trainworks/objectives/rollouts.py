@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,11 +37,14 @@ def check_rows(panel: Panel, shard: Shard, rows: Iterable[int]) -> None:
 
 
 class Rollouts:
+    """`samples` holds some completions of this rank's first prompt in the latest step."""
+
     def __init__(self, config: GrpoConfig, setting: Setting) -> None:
         self.config, self.policy = config, setting.policy
         self.panel, at_once = Panel(config.rewards), self.policy.plan.rollout_prompts
         self.sampler = Sampler.of(config, setting.tokenizer, config.group_size, at_once)
         self.sources = names(sources_of(config.data))
+        self.samples: list[dict[str, Any]] = []
 
     def open(self, shard: Shard, rows: Iterable[int]) -> Callable[[int], Example]:
         self.panel.check()
@@ -63,6 +66,16 @@ class Rollouts:
         verdicts = self.panel.score(texts, seen)
         self._report_failures(verdicts)
         rewards = verdicts.totals.reshape(-1, size)
+        self.samples = [
+            {
+                "prompt": seen[index]["prompt"],
+                "completion": texts[index],
+                "answer": seen[index].get("answer"),
+                "reward": None if np.isnan(total) else float(total),
+                "truncated": not flat[index].stopped,
+            }
+            for index, total in enumerate(verdicts.totals[: self.config.log_samples])
+        ]
         tokens = sum(len(completion.tokens) for completion in flat)
         averages = {
             "reward": _mean(rewards),

@@ -1,0 +1,73 @@
+"""What the tests of DPO and GRPO share."""
+
+import random
+
+import numpy as np
+import torch
+
+from trainworks.config.model import ModelSpec
+from trainworks.config.parse import parse
+from trainworks.generate.sampler import Completion
+from trainworks.model.weights import load_weights
+from trainworks.objectives.rollouts import Group
+from trainworks.parallel.world import World
+from trainworks.train.loop import Trainer
+
+TRL = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+# A random model gets it often enough for most groups to have a signal.
+EASY = [{"name": "format", "options": {"pattern": "^[^a-m]*[n-z]"}}]
+
+_SMALL = {"vocab_size": 291, "layers": 2, "hidden_size": 32, "mlp_size": 32, "init_std": 0.15}
+_SMALL |= {"heads": 4, "kv_heads": 2, "head_size": 8}
+SPECS = {
+    name: parse(ModelSpec, _SMALL | own)
+    for name, own in {
+        "dense": {},
+        "looped": {"family": "ouro", "loops": 3},
+        "moe": {"family": "mixtral", "moe": {"experts": 4, "size": 16}, "tie_embeddings": False},
+        "windows": {"family": "gemma2", "attention_cap": 1.0}
+        | {"sliding": {"window": 5, "pattern": [True, False]}},
+        "learned": {"family": "gpt2", "kv_heads": 4},
+    }.items()
+}
+
+
+def trainer(tiny, stage, folder, plan=None, start=None, **settings):
+    return Trainer(tiny.run(stage, folder, plan, start, **settings), World())
+
+
+def backward(trainer, examples):
+    """One step's loss and metrics over `examples`, leaving its gradients on the model."""
+    objective = trainer.objective
+    count = sum(map(objective.count, examples))
+    sums = objective.accumulate(examples, count) / count
+    return dict(zip(("loss", *objective.metrics), sums.tolist(), strict=True))
+
+
+def move(trainer, theirs, folder, seed=1):
+    """Nudge a transformers model's weights, and give the policy the same."""
+    torch.manual_seed(seed)
+    for parameter in theirs.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    theirs.save_pretrained(folder)
+    load_weights(trainer.policy.model, folder)
+    return theirs
+
+
+def fixed_groups(stop, lengths=((3, 1, 12, 7, 5), (12, 2, 1, 1, 9))):
+    """Completions of 12 tokens count as cut off."""
+    chance = random.Random(0)
+
+    def completion(length):
+        tokens = chance.choices(range(10, 290), k=length)
+        stopped = length < 12
+        return Completion([*tokens[:-1], stop] if stopped else tokens, [0.0] * length, 0, stopped)
+
+    return [
+        Group(
+            chance.choices(range(10, 290), k=6 + 5 * index),
+            list(map(completion, own)),
+            np.array([chance.random() for _ in own]),
+        )
+        for index, own in enumerate(lengths)
+    ]
