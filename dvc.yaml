@@ -136,10 +136,15 @@ stages:
     - grpo.group_size
     - grpo.beta
     - grpo.kl_correction
+    - grpo.passes
+    - grpo.clip_low
+    - grpo.clip_high
     - grpo.normalize
     - grpo.scale_advantages
     - grpo.mask_truncated
     - grpo.skip_uniform
+    - grpo.rltt.weights
+    - grpo.rltt.alpha
     - grpo.parallel
     - grpo.micro_batch_tokens
     - grpo.recompute
@@ -332,10 +337,15 @@ stages:
     - grpo.rewards
     - grpo.beta
     - grpo.kl_correction
+    - grpo.passes
+    - grpo.clip_low
+    - grpo.clip_high
     - grpo.normalize
     - grpo.scale_advantages
     - grpo.mask_truncated
     - grpo.skip_uniform
+    - grpo.rltt.weights
+    - grpo.rltt.alpha
     - plugins
     - companions
     outs:

@@ -384,11 +384,19 @@ grpo:
   - math
   beta: 0.0
   kl_correction: false
+  passes: 1
+  clip_low: 0.2
+  clip_high: 0.2
   normalize: token
   scale_advantages: true
   mask_truncated: false
   skip_uniform: false
+  rltt:
+    weights: null
+    alpha: 1.0
+  wave_size: null
   max_failed: 0.5
+  log_samples: 4
 eval:
   data: demo:test_questions
   max_length: 96
