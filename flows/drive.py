@@ -25,16 +25,16 @@ def drive(runs: Sequence[Run], *, prefect: bool = True) -> None:
     # Prefect and MLflow load many objects that never die, and that the collector would visit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # With nothing to schedule, a private Prefect server would only cost its start-up time.
+    shown = [run for run in runs if not _reuse_all(run) or os.environ.get("PREFECT_API_URL")]
+    if shown and prefect:
+        configure_prefect(store)
+        from trainworks.flows.pipeline import prefect_api
     with ExitStack() as stack:
         stack.enter_context(tracked(store, [run.record for run in runs]))
         for run in runs:
             stack.enter_context(run.driven())
-        # With nothing to schedule, a private Prefect server would only cost its start-up time.
-        shown = [run for run in runs if not _reuse_all(run) or os.environ.get("PREFECT_API_URL")]
         if shown and prefect:
-            configure_prefect(store)
-            from trainworks.flows.pipeline import prefect_api
-
             stack.enter_context(prefect_api())
         with ThreadPoolExecutor(len(runs)) as pool:
             each = _as_flow if prefect else _directly

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# submitit reconfigures logging as it loads. If a task did that while another thread was in
+# Prefect's log handler, each would wait for the other's lock.
+import submitit  # noqa: F401
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.events.worker import EventsWorker

@@ -84,6 +84,9 @@ def tracked(store: Store, records: Sequence[RunRecord]) -> Iterator[None]:
         or not (tracking_uri(record) or "sqlite:").startswith("sqlite:")
     ]
 
+    if ours:  # two threads that import libraries with shared dependencies can deadlock
+        import trainworks.store.tracking  # noqa: F401
+
     def attempt(runs: Sequence[str]) -> bool:
         try:
             for run in runs:
