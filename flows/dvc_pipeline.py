@@ -18,7 +18,7 @@ from trainworks.plugins.sources import source_files
 from trainworks.stages.graph import pipeline_stages
 from trainworks.stages.stage import Stage
 from trainworks.store.artifacts import make_key
-from trainworks.store.workspace import OUTPUTS, SCORES, adopt_outputs, link_output, workspace_store
+from trainworks.store.workspace import OUTPUTS, SCORES, link_output, workspace_store
 
 PARAMS, DVC_YAML = Path("params.yaml"), Path("dvc.yaml")
 COMMAND = "trainworks stage"
@@ -61,7 +61,6 @@ def plan_stage(name: str) -> Run:
             f"{PARAMS} now calls for other stages or inputs than {DVC_YAML} lists. "
             "Run `trainworks init` to bring it up to date."
         )
-    adopt_outputs(store)
     run = Run.plan(store, config, ["dvc repro"], last=name)
     run.record.group = f"dvc-{make_key(run.record.config)}"
     return run

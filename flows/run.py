@@ -26,6 +26,7 @@ from trainworks.store.artifacts import Artifact, Store
 from trainworks.store.loggers import check_loggers
 from trainworks.store.provenance import git_commit, snapshot
 from trainworks.store.runs import ENDED, RunRecord, StageRecord, run_folder
+from trainworks.store.workspace import adopt_outputs
 
 LAUNCHERS: dict[str, type[Launcher]] = {"local": LocalLauncher, "slurm": SlurmLauncher}
 
@@ -61,6 +62,7 @@ class Run:
                     f"--force {name}: not a stage of this run.{suggestion(name, names)}"
                 )
         check_loggers(config.tracking)
+        adopt_outputs(store)
         run_id = RunRecord.new_id()
         record = RunRecord(
             id=run_id,
