@@ -36,8 +36,9 @@ class Tracker:
             self.client.restore_experiment(found.experiment_id)
         local = (uri or "sqlite:").startswith("sqlite:")
         files = store.folder("mlflow", "files").as_uri() if local else None
+        kind = {"mlflow.experimentKind": "custom_model_development"}
         self.experiment = (
-            found.experiment_id if found else self.client.create_experiment(experiment, files)
+            found.experiment_id if found else self.client.create_experiment(experiment, files, kind)
         )
         self._runs: dict[str, str] = {}
         self._closed: set[tuple[str, str]] = set()

@@ -32,7 +32,8 @@ def serve_ui(store: Store, host: str, port: int, say: Callable[[str], None]) -> 
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with log.open("w") as output:
         server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    say(f"MLflow is starting at http://{host}:{port}. Ctrl-C stops it.")
+    page = "#/experiments?workflowType=machine_learning"  # its default view is for chat traces
+    say(f"MLflow is starting at http://{host}:{port}/{page} (Ctrl-C stops it).")
     try:
         while server.poll() is None:
             time.sleep(EVERY_SECONDS)
