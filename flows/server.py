@@ -46,6 +46,7 @@ def private_server(port: int | None = None) -> Iterator[str]:
     mode, port = "full" if port else "private", _free_port(port or 0)
     url = f"http://127.0.0.1:{port}/api"
     settings = {"PREFECT_SERVER_UI_ENABLED": str(mode == "full"), "PREFECT_SERVER_UI_API_URL": url}
+    settings["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
     with (home / "server.log").open("a") as log:
         # Two servers that start together would both migrate the database.
         with FileLock(home / "start.lock"):

@@ -15,6 +15,8 @@ from trainworks.store.sync import EVERY_SECONDS, Syncer
 
 def serve_ui(store: Store, host: str, port: int, say: Callable[[str], None]) -> None:
     syncer = Syncer(store)
+    from mlflow import MlflowClient
+
     from trainworks.store.tracking import own_database
 
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
@@ -32,7 +34,9 @@ def serve_ui(store: Store, host: str, port: int, say: Callable[[str], None]) -> 
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with log.open("w") as output:
         server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    page = "#/experiments?workflowType=machine_learning"  # its default view is for chat traces
+    # MLflow's first page is for chat traces, and shows no runs.
+    newest = MlflowClient(uri).search_experiments(max_results=1)[0].experiment_id
+    page = f"#/experiments/{newest}/runs?workflowType=machine_learning"
     say(f"MLflow is starting at http://{host}:{port}/{page} (Ctrl-C stops it).")
     try:
         while server.poll() is None:
