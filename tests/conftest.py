@@ -6,6 +6,11 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """The pipeline's files take the longest, so they start first."""
+    items.sort(key=lambda item: item.path.parent.name != "pipeline")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
