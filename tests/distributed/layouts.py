@@ -1,6 +1,10 @@
 """The models, stages and layouts that the tests combine."""
 
+import torch
+
 from trainworks.config.model import ModelSpec, MoeSpec, SlidingSpec
+from trainworks.data.batch import Batch
+from trainworks.data.example import Example
 
 # No number of ranks divides the vocabulary, and the weights are large enough for mistakes to show.
 SIZES = {"vocab_size": 293, "layers": 2, "hidden_size": 16, "mlp_size": 24, "head_size": 4}
@@ -23,7 +27,25 @@ MODELS = {
 VARIANTS = {
     "lora": {"lora": {"rank": 2, "dropout": 0.1, "tokens": [3, 200]}},
     "muon": {"optimizer": {"name": "muon", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}},
+    "plug-in": {"optimizer": {"name": f"{__file__}:rmsprop", "lr": 1e-4}},
+    "probed": {"hooks": [f"{__file__}:Probe"]},
+    "rltt": {"rltt": {"weights": "exit"}},
 }
+
+
+def rmsprop(groups, config):
+    return torch.optim.RMSprop(groups, config.lr, eps=1e-3, momentum=0.5)
+
+
+class Probe:
+    """Logs every kind of score that the model gives for a shared prompt."""
+
+    @torch.no_grad()
+    def on_step_end(self, training, metrics):
+        batch = Batch([Example.group([3, 200, 7], [[292, 5], [146, 147, 0]])])
+        scores = training.model(batch, 0.7, entropy=True, every_loop=True)
+        for name, values in scores._asdict().items():
+            metrics |= {f"{name}_{at}": value for at, value in enumerate(values.flatten())}
 
 
 def length(completion, row):
@@ -63,5 +85,9 @@ def make(tiny, root, task, layout="", name=None, **settings):
     for variant in variants:
         settings |= VARIANTS[variant]
     folder = root / (name or f"{task} {layout}").strip().replace(" ", "-")
-    plan = plan_of(layout) | ({} if layout else {"micro_batch_tokens": 10096})
+    plan = plan_of(layout)
+    if not layout:
+        plan["micro_batch_tokens"] = 4096
+    elif "dp" not in layout and "pp" not in layout:  # two micro-batches are enough
+        plan["micro_batch_tokens"] = 220
     return tiny.run(stage, folder, plan, MODELS[model], **settings)

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -95,12 +94,11 @@ def _work(rank, size, folder):
     os.environ.update(LOCAL_RANK=str(rank))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     jobs = json.loads((folder / "jobs.json").read_text())
-    torch.compiler.set_stance(force_backend="aot_eager")
     with join(Run.load(Path(jobs[0][0])).plan.device) as world:
         for file, stop_after in jobs:
             run = Run.load(Path(file))
             if world.leads:
-                print(run.work, time.process_time(), flush=True)
+                print(run.work, flush=True)
             try:
                 train(run, world, stop_after)
             except UserError as error:

@@ -36,7 +36,7 @@ DENSE = ModelSpec(**SIZES)
 SPARSE = ModelSpec(
     family="step3p5",
     **SIZES,
-    sliding=SlidingSpec(window=6, pattern=(True, False)),
+    sliding=SlidingSpec(window=6),
     moe=MoeSpec(experts=4, size=16, shared_size=16, dense_layers=(0,)),
 )
 OFFLOADED = "offload.optimizer offload.weights offload.activations"
@@ -85,17 +85,6 @@ def exact(run_of):
     return functools.cache(lambda spec=DENSE: train(run_of("", spec, "cpu")))
 
 
-@pytest.fixture
-def compiler(world):
-    """On the CPU, the graphs are traced as usual and then run without generating code."""
-    torch.compiler.reset()
-    counters.clear()
-    with torch.compiler.set_stance(
-        force_backend="aot_eager" if world.device.type == "cpu" else None
-    ):
-        yield counters
-
-
 def losses(run):
     return [line["loss"] for line in curve(run)]
 
@@ -138,13 +127,17 @@ def test_fp8_is_refused_where_it_would_change_nothing(run_of):
 
 
 @pytest.mark.parametrize(
-    ("layout", "spec", "settings"),
-    [("full", DENSE, {}), ("selective offload.weights", SPARSE, LORA)],
+    ("layout", "spec", "settings", "on_cpu"),  # back ends that generate no code
+    [("selective", DENSE, {}, "aot_eager"), ("full offload.weights", SPARSE, LORA, "eager")],
     ids=["dense", "sparse"],
 )
 def test_compiled_blocks_train_alike_and_never_compile_again(
-    world, run_of, compiler, layout, spec, settings
+    world, run_of, request, layout, spec, settings, on_cpu
 ):
+    torch.compiler.reset()
+    torch.compiler.set_stance(force_backend=on_cpu if world.device.type == "cpu" else None)
+    request.addfinalizer(torch.compiler.set_stance)
+    counters.clear()
     trainer = Trainer(run_of(f"compile {layout}", spec, **settings), world)
     eager = Trainer(run_of(layout, spec, **settings), world)
     for step in range(1, 5):
@@ -152,17 +145,16 @@ def test_compiled_blocks_train_alike_and_never_compile_again(
         for name in ("loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
         if step == 1:
-            graphs = compiler["stats"]["unique_graphs"]
-    assert compiler["stats"]["unique_graphs"] == graphs > 0
-    deeper = replace(spec, layers=5)
-    Trainer(run_of(f"compile {layout}", deeper, **settings), world).step(1)
-    assert spec is SPARSE or compiler["stats"]["unique_graphs"] == graphs
+            graphs = counters["stats"]["unique_graphs"]
+    assert counters["stats"]["unique_graphs"] == graphs > 0
+    Trainer(run_of(f"compile {layout}", replace(spec, layers=4), **settings), world).step(1)
+    assert counters["stats"]["unique_graphs"] == graphs
 
 
 @pytest.mark.parametrize(
     ("layout", "settings"),
     [
-        *((word, {}) for word in (*OFFLOADED.split(), "selective")),
+        *((word, {}) for word in (*OFFLOADED.split(), "selective", "full")),
         (f"full {OFFLOADED}", {}),
         (f"selective {OFFLOADED}", LORA),
         ("offload.optimizer", {"optimizer": {"name": "muon", "lr": 3e-3, "state": "bf16"}}),
@@ -178,7 +170,7 @@ def test_offload_and_recomputation_change_nothing_and_resume(world, run_of, layo
 
 def test_offload_takes_its_share_off_the_gpu(world, run_of):
     if world.device.type == "cpu":
-        pytest.skip("on the CPU, test_scale.py traces this")
+        pytest.skip("needs memory apart from the host's")
     wide = replace(DENSE, layers=8, hidden_size=1024, mlp_size=4096)
 
     def peak(layout):

@@ -77,7 +77,7 @@ class Diary:
         self.note(training, "begin", done, "of", training.steps)
 
     def on_step_end(self, training, metrics):
-        metrics["own"] = training.model.norm.weight.sum().item()
+        metrics["own"] = training.model.norm.weight.sum().detach()
         self.note(training, "step", metrics["step"])
 
     def on_eval_end(self, training, metrics):

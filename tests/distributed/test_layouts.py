@@ -8,15 +8,7 @@ from ranks import assert_same_gradients, assert_same_result, launch, train
 
 OFFLOADED = "offload.optimizer offload.weights offload.activations"
 CASES = {
-    1: [
-        ("pretrain moe", "selective"),
-        ("pretrain moe", "full"),
-        ("pretrain moe", "offload.optimizer"),
-        ("pretrain moe", "offload.weights"),
-        ("pretrain moe", "offload.activations"),
-        ("pretrain moe", f"full {OFFLOADED}"),
-        ("pretrain moe muon", "offload.optimizer"),
-        ("sft moe lora", f"selective {OFFLOADED}"),
+    1: [  # test_devices.py has the rest
         ("sft looped", f"full {OFFLOADED}"),
     ],
     2: [
@@ -24,6 +16,7 @@ CASES = {
         *(("pretrain moe", layout) for layout in ("tp2", "cp2", "pp2", "dp2 ep2")),
         *(("sft dense", layout) for layout in ("dp2 ddp", "dp2 zero1", "tp2", "cp2", "pp2")),
         ("sft olmo2", "tp2"),
+        ("sft moe plug-in", "tp2 ep2"),
         ("dpo pretrained", "pp2"),
         ("sft moe lora", f"dp2 full {OFFLOADED}"),
         ("pretrain moe muon", "dp2 ddp"),
@@ -36,8 +29,7 @@ CASES = {
         ("sft deep", "pp4"),
         ("sft gpt2", "tp2 pp2"),
         ("sft phi", "tp4"),
-        ("sft looped", "tp2 cp2 full"),
-        ("pretrain moe", "dp4 ep4"),
+        ("grpo looped rltt probed", "tp2 cp2 full"),
         ("pretrain moe", "dp4 ep2 replicas2 zero1"),
         ("pretrain moe", "tp2 cp2 ep2 selective"),
         ("pretrain moe", "dp2 pp2 ep2 zero2 full"),

@@ -37,6 +37,8 @@ class Misspelt:
         ("schedule={name:wsd,decay:1}", "can't add up to more than 1"),
         ("profile.steps=5", "until profile.start is set"),
         ("profile={start:1,ranks:[]}", "at least one rank"),
+        ("profile={start:1,ranks:[1]}", "the last rank is 0"),
+        ("profile.start=100000", "past the last step"),
         (f"hooks=['{__file__}:Misspelt']", "Did you mean on_step_end"),
         ("hooks=['pathlib:Path']", "A hook is a class with"),
     ],

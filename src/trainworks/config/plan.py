@@ -48,6 +48,8 @@ class Plan(Section):
             raise ConfigError("lora.rank", "LoRA doesn't run in FP8. Set precision=bf16.")
         if self.precision == "fp8" and find_spec("torchao") is None:
             raise ConfigError("", "precision=fp8 needs torchao: pip install 'trainworks[fp8]'.")
+        if self.parallel.dp and max(config.profile.ranks) >= self.parallel.ranks:
+            raise ConfigError("profile.ranks", f"the last rank is {self.parallel.ranks - 1}.")
         if spec is not None:
             self.parallel.check_model(spec)
 

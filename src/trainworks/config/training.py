@@ -125,6 +125,8 @@ class TrainConfig(DataConfig):
         self.check_kind(self.kind)
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("epochs", "set either this or steps, and the other to null.")
+        if self.steps is not None and (self.profile.start or 0) > self.steps:
+            raise ConfigError("profile.start", f"lies past the last step, {self.steps}.")
         self.offload.check_sharding(self.parallel)
         self.optimizer.check_offload(self.offload)
 

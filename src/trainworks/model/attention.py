@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainworks.data.batch import Span
 from trainworks.errors import UserError
+from trainworks.model.transfer import sent
 
 # Up to this many tokens, one masked call costs less than a call for each segment.
 TILE_TOKENS = 256
@@ -175,7 +176,7 @@ def _visible(
         first = 0 if parent is None else spans[parent].length
         above = -1 if parent is None else parent
         rows += [(index, above, first + at) for at in range(spans[index].length)]
-    segment, parent_of, position = torch.tensor(rows, device=device).T
+    segment, parent_of, position = sent(rows, device).T
     allowed = ((segment[:, None] == segment) | (parent_of[:, None] == segment)).tril_()
     return allowed & (position[:, None] - position < window) if window else allowed
 
@@ -204,13 +205,12 @@ class VarlenAttention:
         self.kernel = kernel
         self.longest = max(queries), max(keys)
         self.query_offsets, self.key_offsets = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-            for lengths in (queries, keys)
+            sent([0, *accumulate(lengths)], device).int() for lengths in (queries, keys)
         )
         self.gather = None
         if keys != queries:
             ranges = [torch.arange(p.start, p.start + p.length) for parts in seen for p in parts]
-            self.gather = torch.cat(ranges).to(device)
+            self.gather = torch.cat(ranges).to(device, non_blocking=True)
 
     def __call__(self, slot: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if self.gather is not None:

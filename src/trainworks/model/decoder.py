@@ -20,6 +20,7 @@ from trainworks.model.lora import TokenRows, adapt, key_of, scramble
 from trainworks.model.moe import Experts, Segments
 from trainworks.model.norms import RmsNorm, build_norm
 from trainworks.model.rotary import Rotary
+from trainworks.model.transfer import sent
 
 
 class Scores(NamedTuple):
@@ -216,7 +217,7 @@ class Decoder(nn.Module):
 
     def _for_training(self, context: Context, batch: Batch, filler: bool) -> Context:
         if self.spec.moe and not filler:
-            lengths = batch.tokens.new_tensor([span.length for span in batch.spans])
+            lengths = sent([span.length for span in batch.spans], batch.tokens.device)
             index = torch.repeat_interleave(lengths, output_size=len(batch.tokens))
             context = replace(context, segments=Segments(index, len(lengths)))
         if self.lora.dropout:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainworks.config.tuning import LoraConfig
+from trainworks.model.transfer import sent
 
 
 def scramble(keys: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ class TokenRows(nn.Module):
         first, last = self.tokens[0], self.tokens[-1]
         if last - first + 1 == len(self.tokens):
             return torch.arange(first, last + 1, device=device)
-        return torch.tensor(self.tokens, device=device)
+        return sent(self.tokens, device)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """What each token's embedding gains."""

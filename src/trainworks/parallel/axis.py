@@ -40,11 +40,11 @@ class Axis:
 
     def gather(self, x: Tensor) -> Tensor:
         """All ranks' rows, for each rank to use in its own way: their gradients add up."""
-        return x if self.size == 1 else _Gather.apply(x, self.size, self.name)
+        return x if self.size == 1 else _Adjoint.apply(x, self.size, self.name, True)
 
     def scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum over all ranks."""
-        return x if self.size == 1 else _Scatter.apply(x, self.size, self.name)
+        return x if self.size == 1 else _Adjoint.apply(x, self.size, self.name, False)
 
     def join(self, x: Tensor) -> Tensor:
         """All ranks' rows, for every rank to use in the same way: one gradient stands for all."""
@@ -87,26 +87,17 @@ def _exchange(x: Tensor, sent: list[int], due: list[int], name: str) -> Tensor:
     return _ops.wait_tensor(_ops.all_to_all_single(x.contiguous(), due, sent, name))
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, size: int, name: str) -> Tensor:
-        ctx.size, ctx.group = size, name
-        return _gather(x, size, name)
+class _Adjoint(torch.autograd.Function):
+    """A gather or a scatter. Each is the other's gradient."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _scatter(grad, ctx.size, ctx.group), None, None
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, size: int, name: str) -> Tensor:
-        ctx.size, ctx.group = size, name
-        return _scatter(x, size, name)
+    def forward(ctx: Any, x: Tensor, size: int, name: str, gathers: bool) -> Tensor:
+        ctx.size, ctx.group, ctx.gathers = size, name, gathers
+        return (_gather if gathers else _scatter)(x, size, name)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _gather(grad, ctx.size, ctx.group), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return (_scatter if ctx.gathers else _gather)(grad, ctx.size, ctx.group), None, None, None
 
 
 class _Join(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch import Tensor
+from torch.fx.experimental import _config as shapes
 
 from trainworks.model.block import Block, Context
 from trainworks.model.moe import Moe
@@ -41,6 +42,8 @@ def compiled(block: Block, *, selective: bool) -> Callable[[Tensor, Context], Te
             # Each kind of layer has graphs for training, for scoring and for a LoRA reference.
             torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
             torch._functorch.config.patch(activation_memory_budget=0.5 if selective else 1.0),
+            # Or a first batch as long as the model is wide would tie the two together.
+            shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return forward(x, _EagerContext(**vars(context)))
 

@@ -1,8 +1,7 @@
 """A decoder laid out over the ranks as a plan says, and run in the plan's precision."""
 
 import copy
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,7 +16,7 @@ from trainworks.config.model import ModelSpec
 from trainworks.config.plan import Plan
 from trainworks.config.tuning import NO_LORA, LoraConfig
 from trainworks.data.batch import Batch, split_by_tokens
-from trainworks.data.example import Example, Segment
+from trainworks.data.example import FILLER, Example
 from trainworks.model.decoder import Decoder, Scores
 from trainworks.model.layout import named_tensors
 from trainworks.model.lora import adapters_off, is_adapter
@@ -31,8 +30,6 @@ from trainworks.parallel.world import World
 
 # FP8 is for the products in linear layers. All else stays in bf16.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-
-_FILLER = Example((Segment.of([0, 0], trained=True),))
 
 
 class Replica:
@@ -78,7 +75,9 @@ class Replica:
                     return torch.empty_like(tensor, device="cpu")
             return torch.empty_like(tensor, device=self.world.device)
 
-        return self.model._apply(room)
+        self.model._apply(room)
+        self._tensors = dict(named_tensors(self.model))  # FSDP swaps these out while it computes
+        return self.model
 
     def scores(self, batch: Batch, temperature: float = 1.0, **wanted: Any) -> Scores:
         """One forward pass. `wanted` takes the switches of `Decoder.forward`."""
@@ -111,7 +110,7 @@ class Replica:
         flying: dict[int, tuple[Tensor | None, Tensor]] = {}
 
         def forward(run: list[Example]) -> tuple[Tensor | None, Tensor]:
-            batch, received = Batch(run or [_FILLER], self.world.device), None
+            batch, received = Batch(run or [FILLER], self.world.device), None
             if not model.first:
                 shape = -(-len(batch.tokens) // self.mesh.tokens.size), model.spec.hidden_size
                 received = link.receive(batch.tokens.new_empty(shape, dtype=self.dtype), -1)
@@ -141,9 +140,6 @@ class Replica:
                     backward(*flying.pop(index))
         link.flush()
         self.release()
-
-    def micro_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Batch, list[Example]]]:
-        return ((Batch(run or [_FILLER], self.world.device), run) for run in self._runs(examples))
 
     def _runs(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Micro-batches within the plan's budget, and as many on every rank.
@@ -201,7 +197,3 @@ class Replica:
         buffers = {name: self.fetch(name) for name, _ in model.named_buffers()}
         model.load_state_dict(weights | buffers, assign=True)
         return model
-
-    @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        return dict(named_tensors(self.model))

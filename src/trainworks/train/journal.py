@@ -119,8 +119,7 @@ class Journal:
     def _write(self, line: Metrics, samples: list[dict[str, Any]]) -> None:
         for sample in samples:
             append_line(self.samples, {"step": line["step"], **sample})
-        # JSON has no NaN.
-        append_line(self.path, {name: v if math.isfinite(v) else None for name, v in line.items()})
+        append_line(self.path, {name: _for_json(name, value) for name, value in line.items()})
         if concern := self.concern(line):
             log.warning("Step %d: %s", line["step"], concern)
 
@@ -133,3 +132,12 @@ class Journal:
             )
         if self.training.world.leads:
             log.warning("%s, so it was skipped.", facts)
+
+
+def _for_json(name: str, value: Any) -> float | None:
+    """JSON has no NaN, and a hook may have added a tensor."""
+    try:
+        number = value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"A hook gave the measure {name!r} a value that is no number.") from None
+    return number if math.isfinite(number) else None
