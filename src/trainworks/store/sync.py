@@ -24,7 +24,7 @@ LAST_WAIT_SECONDS = 120
 # A sync that fails is simply made again, so MLflow's own retries, of minutes, only get in the way.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "CRITICAL")  # its failures are reported below
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 
@@ -94,7 +94,7 @@ def tracked(store: Store, records: Sequence[RunRecord]) -> Iterator[None]:
                     syncer.sync(run)
         except Exception as error:
             if not failures:
-                log.warning("MLflow can't be reached, and training goes on: %s", _brief(error))
+                log.warning("MLflow can't be updated, and training goes on: %s", _brief(error))
             failures.append(error)
             return False
         return True
@@ -121,5 +121,7 @@ def tracked(store: Store, records: Sequence[RunRecord]) -> Iterator[None]:
             log.warning("MLflow is behind. Nothing is lost: `trainworks sync` catches it up.")
 
 
-def _brief(error: Exception) -> str:
+def _brief(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
     return (str(error).strip().splitlines() or [repr(error)])[0][:200]

@@ -32,6 +32,7 @@ def serve_ui(store: Store, host: str, port: int, say: Callable[[str], None]) -> 
     command += ["--host", host, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
     command += ["--default-artifact-root", store.folder("mlflow", "files").as_uri()]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment["MLFLOW_LOGGING_LEVEL"] = "INFO"
     with log.open("w") as output:
         server = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
     # MLflow's first page is for chat traces, and shows no runs.
