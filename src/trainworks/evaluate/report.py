@@ -50,6 +50,7 @@ def write_report(
     pages.filters["number"] = lambda x, sign="": (
         f"{x:{sign},.0f}" if abs(x) >= 1e4 else f"{x:{sign}.4g}"
     )
+    pages.filters["error"] = lambda x: f"{x:,.0f}" if x >= 10 else f"{x:.2g}"
     page = pages.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8")).render(
         **content,
         models=list(scores),
