@@ -94,6 +94,7 @@ class Sampler:
             if started := self._admit(cache, prompts, waiting, live):
                 tables, first = self._prefill(model, cache, [prompts[index] for index in started])
                 logits.append(first)
+                del first  # a row for each sequence, as wide as the vocabulary
                 for index, forks in zip(started, tables, strict=True):
                     chance = np.random.default_rng(seeds[index])
                     draws = chance.random((self.group, self.max_new_tokens))
