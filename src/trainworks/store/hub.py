@@ -42,10 +42,11 @@ def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 def _download(name: str, weights: bool) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"There is no folder {name}, and it is not a Hugging Face id.")
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
-        utils.disable_progress_bars()
+        disable_progress_bars()
     patterns = [*TOKENIZER_FILES, *(WEIGHT_FILES if weights else ())]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
