@@ -13,6 +13,7 @@ from trainworks.cli import (
     evaluate,
     export,
     generate,
+    memory,
     results,
     reward,
     run,
@@ -33,6 +34,7 @@ COMMANDS = (
     evaluate,
     export,
     reward,
+    memory,
 )
 
 

@@ -7,6 +7,7 @@ from trainworks.config.alignment import DpoConfig, GrpoConfig
 from trainworks.config.data import TokenizerConfig
 from trainworks.config.evaluation import EvalConfig
 from trainworks.config.execution import ParallelConfig
+from trainworks.config.gpus import check_gpu
 from trainworks.config.launcher import Companion, LauncherConfig, Request, StageName
 from trainworks.config.model import ModelConfig
 from trainworks.config.plan import Plan, choose_precision
@@ -23,10 +24,14 @@ TRAINING = ("pretrain", "sft", "dpo", "grpo")
 
 @dataclass(frozen=True, kw_only=True)
 class EstimateConfig(Section):
-    """`memory_gb` is a rank's memory in GiB, if not the detected one; `margin` is kept free."""
+    """`memory_gb` is a rank's memory in GiB, if not that of `gpu` or the detected one."""
 
+    gpu: str | None = None
     memory_gb: float | None = setting(None, above=0)
     margin: float = setting(0.1, least=0, below=1)
+
+    def check(self) -> None:
+        check_gpu(self.gpu)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,81 +1,128 @@
-"""One rank's peak memory, from running the trainer's own step on tensors that hold no data."""
+"""One rank's memory over a step, from running the trainer's own code on tensors without data."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensorMode
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from trainworks.config.model import Layer, ModelSpec
+from trainworks.config.alignment import GrpoConfig
 from trainworks.config.plan import Plan
-from trainworks.config.training import TrainConfig
 from trainworks.data.example import Example
+from trainworks.memory.fake import QuickFakeMode
+from trainworks.memory.kernels import kernels_of
+from trainworks.memory.ledger import Ledger, Timeline
+from trainworks.memory.spans import spanned
 from trainworks.memory.tracker import track
+from trainworks.memory.workload import Workload, blank_tokenizer
+from trainworks.model.block import Block
+from trainworks.model.slices import local
+from trainworks.objectives.grpo import Grpo
 from trainworks.objectives.objective import Setting
 from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import pretend
 from trainworks.train.optimizer import Updater
 from trainworks.train.run import OBJECTIVES
 
-# Deeper models are traced shallow: from this depth on, each phase's peak grows evenly per layer.
-SHALLOW = 3
+
+def shortened(workload: Workload, plan: Plan) -> tuple[list[Example], Plan]:
+    """Examples and a plan whose step has the same peaks as the whole one, in fewer passes.
+
+    A second micro-batch runs while the first one's gradients are held, and a third adds nothing.
+    """
+    config, worst, at_once = workload.config, workload.worst, workload.rows_at_once(plan)
+    batches = min(-(-workload.rows(plan) // at_once), plan.parallel.pp + 1)
+    tokens = at_once * worst.size
+    if (wave := workload.wave(plan)) is not None:
+        assert isinstance(config, GrpoConfig)
+        tokens = len(worst.segments[0].tokens) + wave * config.max_new_tokens
+        worst = Grpo.worst_case(replace(config, group_size=min(config.group_size, 2 * wave)), worst)
+    prompts = min(plan.rollout_prompts, workload.prompts(plan)) if workload.samples else 1
+    plan = replace(plan, compile=False, micro_batch_tokens=tokens, rollout_prompts=prompts)
+    return [worst] * at_once * batches, plan
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A training stage, with `worst` standing for every example that it may meet."""
+def trace(
+    workload: Workload, plan: Plan, stage: int = 0, labels: Sequence[int] | None = None
+) -> Timeline:
+    """Of the first rank of a pipeline stage. `labels` name that stage's layers in the timeline.
 
-    spec: ModelSpec
-    config: TrainConfig
-    worst: Example
-    tokenizer: Path
-
-    @property
-    def rows_per_rank(self) -> int:
-        return -(-self.config.batch_size // (self.config.parallel.dp or 1))
-
-
-def peak_bytes(workload: Workload, plan: Plan) -> dict[str, int]:
-    """The most that tensors hold in each phase of a step. Phases that don't occur are absent."""
-    spec = workload.spec
-    kinds: dict[Layer, list[int]] = {}
-    for index in range(spec.layers):
-        kinds.setdefault(spec.layer(index), []).append(index)
-    kept = {*range(SHALLOW - 1), spec.layers - 1, *(indices[0] for indices in kinds.values())}
-    if spec.layers <= (len(kept) + 1) * (len(kinds) + 1):
-        return trace(workload, plan)
-
-    def traced(indices: set[int]) -> dict[str, int]:
-        return trace(replace(workload, spec=spec.with_layers(sorted(indices))), plan)
-
-    shallow = traced(kept)
-    peaks = dict(shallow)
-    for indices in kinds.values():
-        if rest := sorted(set(indices) - kept):
-            for phase, peak in traced(kept | {rest[0]}).items():
-                peaks[phase] += (peak - shallow[phase]) * len(rest)
-    return peaks
-
-
-def trace(workload: Workload, plan: Plan) -> dict[str, int]:
-    """Traces on fake CPU tensors whatever the device: fake CUDA has no backward without a GPU."""
-    config, worst = workload.config, workload.worst
-    per_batch = max(1, -(-plan.micro_batch_tokens // worst.size))
-    # A second micro-batch runs while the first one's gradients are held; a third adds nothing.
-    batches = 1 if workload.rows_per_rank <= per_batch else 2
-    examples = [worst] * min(per_batch, workload.rows_per_rank) * batches
-    plan = replace(plan, compile=False, micro_batch_tokens=per_batch * worst.size)
-    with pretend(plan.parallel.ranks) as world:
-        policy = Replica(workload.spec, plan, world, lora=config.lora)
-        with FakeTensorMode(allow_non_fake_inputs=True), track() as tracker:
+    The tensors are fake CPU ones whatever the device, as fake CUDA has no backward without a GPU.
+    """
+    config, ranks = workload.config, plan.parallel.ranks
+    examples, short = shortened(workload, plan)
+    with pretend(ranks, stage * ranks // plan.parallel.pp) as world:
+        policy = Replica(workload.spec, short, world, lora=config.lora)
+        own = policy.model.layers[stage]
+        with (
+            kernels_of(plan),
+            QuickFakeMode(),
+            track(plan.device) as ledger,
+            _marked(ledger, policy, dict(zip(own, labels or own, strict=True))),
+        ):
             policy.allocate()
-            setting = Setting(policy, workload.tokenizer, Path(), seed=0)
-            objective = OBJECTIVES[type(config)](config, setting)
-            optimizer = Updater(policy, config.optimizer)
-            optimizer.allocate()
-            with tracker.phase("rollout"):
-                objective.rehearse(worst, plan.rollout_prompts)
-            with tracker.phase("forward and backward"):
+            tokenizer = blank_tokenizer() if workload.samples else Path()
+            objective = OBJECTIVES[type(config)](config, Setting(policy, tokenizer, Path(), 0))
+            if config.kind == "preference":  # scored before the optimizer has its state
+                _score(policy, examples[: workload.rows_at_once(plan)])
+            with ledger.span("state"):
+                optimizer = Updater(policy, config.optimizer)
+                optimizer.allocate()
+            if isinstance(objective, Grpo):
+                with ledger.span("rollout"):
+                    prompt = workload.worst.segments[0].tokens
+                    objective.rollouts.rehearse(prompt, short.rollout_prompts)
+                if objective.reference is not None:
+                    _score(objective.reference, [workload.worst] * workload.rows_at_once(plan))
+            with ledger.span("forward"):
                 objective.accumulate(examples, count=1)
-            with tracker.phase("optimizer"):
+            with ledger.span("optimizer"):
                 optimizer.step(0.0)
-    return tracker.peaks
+            return ledger.timeline()
+
+
+@torch.no_grad()
+def _score(model: Replica, examples: Sequence[Example]) -> None:
+    model.run(examples, lambda *_: None)
+
+
+@contextmanager
+def _marked(ledger: Ledger, policy: Replica, labels: dict[int, int]) -> Iterator[None]:
+    """Cut the timeline where each layer's passes begin, so that depths can be compared."""
+    plan = policy.plan
+    streams = plan.device == "cuda" and plan.offload.weights and not policy.model.lora.rank
+
+    def mark(module: nn.Module, moment: str) -> None:
+        if isinstance(module, Block) and module.attention.index in labels:
+            send_gradients()
+            ledger.mark((moment, labels[module.attention.index]))
+
+    def send_gradients() -> None:
+        # FSDP moves them to the host, which between CPU tensors is no operation.
+        for parameter in policy.model.parameters() if streams else ():
+            if parameter.grad is not None:
+                ledger.move_to_host(id(local(parameter.grad).untyped_storage()))
+
+    def after(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(module, Block) and isinstance(output, Tensor):
+            mark(module, "done")
+            if output.requires_grad:
+                output.register_hook(lambda _: mark(module, "backward"))
+
+    @contextmanager
+    def span(name: str) -> Iterator[None]:
+        with ledger.span(name):
+            yield
+            if name == "backward":
+                send_gradients()
+
+    with (
+        spanned(span),
+        register_module_forward_pre_hook(lambda module, _: mark(module, "forward")),
+        register_module_forward_hook(after),
+    ):
+        yield

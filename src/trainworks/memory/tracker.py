@@ -1,61 +1,116 @@
-"""Counting the bytes that live tensors hold, operation by operation."""
+"""Following the storages that operations return, for as long as they live."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+
+from trainworks.config.plan import Device
+from trainworks.memory.kernels import scratch
+from trainworks.memory.ledger import Ledger
+from trainworks.parallel.host import ON_HOST
+
+_DEVICE, _ADD = torch.ops.prim.device.default, torch.ops.aten.add.Tensor
+
+
+class _Sum(NamedTuple):
+    first: int
+    result: int
+    size: int
+    freed: list[int]
 
 
 class Tracker(TorchDispatchMode):
-    """Follows every storage that an operation returns, and keeps the peak of each phase."""
+    """`device` is what the traced tensors stand for. A CPU has no host apart from itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger, device: Device) -> None:
         super().__init__()
-        self.peaks: dict[str, int] = {}
-        self.live = 0
-        self._phase: str | None = None
-        self._sizes: dict[int, int] = {}
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self._phase = name
-        yield
-        self._phase = None
+        self.ledger, self.on_cpu = ledger, device == "cpu"
+        self._known: dict[int, tuple[int, object]] = {}
+        self._sum: _Sum | None = None
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if DTensor in types:
-            return NotImplemented  # comes back as operations on this rank's parts
+        if func is _DEVICE and hasattr(args[0], "fake_device"):  # most calls ask only this
+            return args[0].fake_device
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # comes back as operations on the tensors inside
+        self._settle()
         result = func(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.device.type != "meta":
-                self.count(leaf.untyped_storage())
+        if func is _ADD and _sums_gradients(*args):
+            storage = result.untyped_storage()
+            self._watch(storage)
+            self._sum = _Sum(id(args[0].untyped_storage()), id(storage), storage.nbytes(), [])
+            return result
+        self._count_all(result)
+        if size := scratch(func, args, result, on_cpu=self.on_cpu):
+            self.ledger.allocate("scratch", size)
+            self.ledger.free("scratch")
         return result
 
+    def _count_all(self, result: Any) -> None:
+        if isinstance(result, list | tuple):
+            for part in result:
+                self._count_all(part)
+        elif isinstance(result, torch.Tensor) and not hasattr(result, "__tensor_flatten__"):
+            device = getattr(result, "fake_device", None) or result.device
+            if device.type != "meta":
+                self.count(result.untyped_storage())
+
     def count(self, storage: torch.UntypedStorage) -> None:
-        key = id(storage)
-        if key not in self._sizes:
-            weakref.finalize(storage, self._forget, key)
-        self.live += storage.nbytes() - self._sizes.get(key, 0)
-        self._sizes[key] = storage.nbytes()
-        if self._phase is not None:
-            self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.live)
+        self._settle()
+        if self._watch(storage):
+            host = not self.on_cpu and ON_HOST.get()
+            self.ledger.allocate(id(storage), storage.nbytes(), host=host)
+
+    def _watch(self, storage: torch.UntypedStorage) -> bool:
+        """Returns whether the storage is new, or has another size."""
+        key, size = id(storage), storage.nbytes()
+        before, watcher = self._known.get(key, (None, None))
+        self._known[key] = size, watcher or weakref.ref(storage, lambda _: self._forget(key))
+        return size != before
 
     def _forget(self, key: int) -> None:
-        self.live -= self._sizes.pop(key)
+        del self._known[key]
+        if self._sum is None:
+            self.ledger.free(key)
+        else:
+            self._sum.freed.append(key)
+
+    def _settle(self) -> None:
+        """Autograd adds to a gradient in place if nothing else holds it, but not in a trace.
+
+        So a sum takes the room of its first term if that is freed before the next operation.
+        """
+        if self._sum is not None:
+            (first, result, size, freed), self._sum = self._sum, None
+            if first in freed:
+                self.ledger.reuse(first, result)
+            else:
+                self.ledger.allocate(result, size)
+            for key in freed:
+                self.ledger.free(key)
+
+
+def _sums_gradients(first: torch.Tensor, second: Any, *_: Any) -> bool:
+    if torch._C._current_autograd_node() is None or torch.is_grad_enabled():
+        return False
+    alike = isinstance(second, torch.Tensor) and first.shape == second.shape
+    return (
+        alike and first.dtype == second.dtype and first.nbytes == first.untyped_storage().nbytes()
+    )
 
 
 @contextmanager
-def track() -> Iterator[Tracker]:
-    tracker = Tracker()
+def track(device: Device) -> Iterator[Ledger]:
+    tracker = Tracker(Ledger(), device)
     resize = torch.UntypedStorage.resize_
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
@@ -69,9 +124,17 @@ def track() -> Iterator[Tracker]:
         with _disable_current_modes():
             return propagate(*args)
 
-    with (
-        patch.object(torch.UntypedStorage, "resize_", counted_resize),
-        patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted_propagate),
-        tracker,
-    ):
-        yield tracker
+    collects = gc.isenabled()
+    gc.disable()  # what only the collector frees may well be there at a real step's peak
+    try:
+        with (
+            patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            patch.object(
+                ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted_propagate
+            ),
+            tracker,
+        ):
+            yield tracker.ledger
+    finally:
+        if collects:
+            gc.enable()

@@ -1,0 +1,144 @@
+"""What the command and the page say of a model and a case."""
+
+import itertools
+import shlex
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from trainworks.config.plan import Plan
+from trainworks.config.section import plain
+from trainworks.errors import ConfigError
+from trainworks.memory import foreign
+from trainworks.memory.case import Case
+from trainworks.memory.cost import step_seconds
+from trainworks.memory.estimator import estimate, interpolate
+from trainworks.memory.export import overrides
+from trainworks.memory.footprint import Footprint
+from trainworks.memory.machine import RUNTIME_BYTES
+from trainworks.memory.planner import Planner, in_words
+from trainworks.memory.subject import Subject
+from trainworks.memory.workload import Workload
+from trainworks.model.decoder import Decoder
+from trainworks.model.families import complete
+from trainworks.parallel.replica import DTYPES
+
+
+def is_ours(subject: Subject, case: Case) -> bool:
+    return subject.spec is not None and case.trainer == "auto"
+
+
+def pose(subject: Subject, case: Case) -> tuple[Workload, Plan]:
+    """For a model that Trainworks trains."""
+    assert subject.spec is not None
+    if case.image_tokens:
+        raise ConfigError("image_tokens", f"{subject.name} takes no images.")
+    if (limit := complete(subject.spec).position_limit) and case.seq_len > limit:
+        raise ConfigError("seq_len", f"{subject.name} has {limit} positions, got {case.seq_len}.")
+    workload = Workload.full(subject.spec, case.config())
+    plan = case.plan(workload.worst.size)
+    plan.check_model(subject.spec, workload.config)
+    return workload, plan
+
+
+def estimated(subject: Subject, case: Case, *, quick: bool = False) -> Footprint:
+    if not is_ours(subject, case):
+        return foreign.estimate(subject, case)
+    return (interpolate if quick else estimate)(*pose(subject, case))
+
+
+def answer(subject: Subject, case: Case, *, quick: bool = False) -> dict[str, Any]:
+    machine = case.machine()
+    found = estimated(subject, case, quick=quick)
+    content = {"model": subject.name, **found.record(), "fits": found.peak <= machine.usable}
+    content |= {
+        "trainer": "trainworks" if is_ours(subject, case) else "transformers",
+        "device": machine.gpu or machine.device,
+        "precision": case.base().precision,
+        "capacity_bytes": machine.capacity,
+        "usable_bytes": machine.usable,
+        "reserve_bytes": machine.reserve,
+        "runtime_bytes": RUNTIME_BYTES[machine.device],
+        "case": plain(case),
+    }
+    if not is_ours(subject, case):
+        return content
+    workload, plan = pose(subject, case)
+    seconds = step_seconds(workload, plan, machine)
+    return content | _of_plan(subject, case, workload, plan, seconds)
+
+
+def plans(subject: Subject, case: Case, most: int) -> list[dict[str, Any]]:
+    """The fastest that fit, whatever the case says of micro-batch, sharding and the like."""
+    if not is_ours(subject, case):
+        return []
+    rows = case.config().batch_size
+    free = replace(case, batch_size=rows, sharding=None, replicas=None, recompute=None, offload=())
+    workload = pose(subject, free)[0]
+    choices = Planner(workload, free.base(), case.machine(), interpolate).fitting()
+    return [
+        {"peak_bytes": found.peak, "host_bytes": found.host}
+        | _of_plan(subject, free, workload, plan, seconds)
+        for plan, found, seconds in itertools.islice(choices, most)
+    ]
+
+
+def _of_plan(
+    subject: Subject, case: Case, workload: Workload, plan: Plan, seconds: float
+) -> dict[str, Any]:
+    return {
+        "plan": plain(plan),
+        "summary": in_words(workload, plan),
+        "micro_batch": workload.rows_at_once(plan),
+        "wave_size": workload.wave(plan),
+        "step_seconds": seconds,
+        "tokens_per_second": workload.config.batch_size * workload.worst.size / seconds,
+        "overrides": shlex.join(overrides(subject, case, plan)),
+    }
+
+
+def inspection(subject: Subject, case: Case) -> dict[str, Any]:
+    """The architecture, and the sizes that follow from it alone."""
+    import torch
+
+    if subject.spec is not None and is_ours(subject, case):
+        with torch.device("meta"):
+            model = Decoder(subject.spec, case.config().lora)
+        spec = model.spec
+        names = ("layers", "hidden_size", "heads", "kv_heads", "head_size", "vocab_size")
+        facts = {"family": spec.family} | {name: getattr(spec, name) for name in names}
+        cached = 2 * spec.slots * spec.kv_heads * spec.head_size
+        facts["kv_bytes_per_token"] = cached * DTYPES[case.base().precision].itemsize
+    else:
+        model = foreign.skeleton(subject, case)
+        config: Any = model.config
+        theirs = {"layers": "num_hidden_layers", "heads": "num_attention_heads"}
+        facts = {"family": config.model_type} | {
+            name: getattr(config.get_text_config(), theirs.get(name, name), None)
+            for name in ("layers", "hidden_size", "heads", "vocab_size")
+        }
+    parts: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        parts[_part(name)] += weight.numel()
+    return {
+        "model": subject.name,
+        "trainer": "trainworks" if is_ours(subject, case) else "transformers",
+        **facts,
+        "parameters": parts.total(),
+        "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "parts": dict(parts.most_common()),
+    }
+
+
+def _part(name: str) -> str:
+    signs = {
+        "adapters": ("lora_",),
+        "vision": ("visual", "vision"),
+        "norms": ("norm", ".ln_"),
+        "experts": ("experts",),
+        "attention": ("attn", "attention"),
+        "mlp": ("mlp", "feed_forward", ".fc"),
+        "head": ("head", "embed_out"),
+        "embeddings": ("embed", "wte", "wpe"),
+    }
+    return next((part for part, found in signs.items() if any(s in name for s in found)), "other")

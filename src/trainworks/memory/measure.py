@@ -1,0 +1,100 @@
+"""Real steps on random weights, with the allocator's own events as the measure.
+
+Only the names of phases and components are shared with the estimator.
+"""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C._profiler import _ExtraFields_Allocation
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from trainworks.config.plan import Plan
+from trainworks.data.example import Example
+from trainworks.memory.footprint import Footprint
+from trainworks.memory.ledger import Ledger, footprint
+from trainworks.memory.spans import Span, spanned
+from trainworks.memory.workload import Workload, blank_tokenizer
+from trainworks.model.weights import initialize
+from trainworks.objectives.objective import Setting
+from trainworks.parallel.replica import Replica
+from trainworks.parallel.world import World
+from trainworks.train.optimizer import Updater
+from trainworks.train.routing import Routing
+from trainworks.train.run import OBJECTIVES
+from trainworks.train.step import accumulate, collect, reseed
+
+STEPS = 2  # the second meets whatever the first leaves behind
+_PREFIX = "memory span: "
+
+
+def measure(workload: Workload, plan: Plan, world: World) -> Footprint:
+    """This rank's footprint. Every rank must call this."""
+    with tempfile.TemporaryDirectory() as work:
+        return observe(lambda span: _steps(workload, plan, world, Path(work), span), world.device)
+
+
+def _steps(workload: Workload, plan: Plan, world: World, work: Path, span: Span) -> None:
+    config, row = workload.config, workload.worst
+    policy = Replica(workload.spec, plan, world, lora=config.lora)
+    initialize(policy.allocate(), 0)
+    tokenizer = blank_tokenizer() if workload.samples else Path()
+    objective = OBJECTIVES[type(config)](config, Setting(policy, tokenizer, work, 0))
+    if config.kind == "preference":
+        policy.score(world.share([row] * config.batch_size))
+    if workload.samples:
+        row = Example(row.segments[:1], messages=[{"role": "user", "content": ""}])
+    with span("state"):
+        optimizer = Updater(policy, config.optimizer)
+        optimizer.allocate()
+    routing = Routing(policy.model, config.router, world)
+    for step in range(STEPS):
+        with span("rollout" if workload.samples else "collect"):
+            dealt = collect(objective, lambda _: row, range(config.batch_size), (0, step))
+        routing.begin(dealt.tokens)
+        reseed(policy, 0, step)
+        with span("forward"):
+            accumulate(objective, dealt)
+        with span("optimizer"):
+            optimizer.step(config.optimizer.lr)
+            routing.finish()
+
+
+def observe(steps: Callable[[Span], None], device: torch.device) -> Footprint:
+    """What `steps` allocates on `device`, as torch's profiler reports it."""
+
+    def span(name: str) -> record_function:
+        return record_function(_PREFIX + name)
+
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, spanned(span):
+        steps(span)
+        gc.collect()
+    assert run.profiler is not None
+    ledger, roots = Ledger(), run.profiler.kineto_results.experimental_event_tree()
+    for _, kind, what in sorted(_events(roots), key=lambda event: event[0]):
+        if kind == "enter":
+            ledger.enter(what)
+        elif kind == "leave":
+            ledger.leave(what)
+        elif what.alloc_size > 0:
+            ledger.allocate(what.ptr, what.alloc_size, host=what.device.type != device.type)
+        else:
+            ledger.free(what.ptr)
+    return footprint(ledger.timeline())
+
+
+def _events(nodes: list[Any]) -> Iterator[tuple[int, str, Any]]:
+    for node in nodes:
+        if isinstance(fields := node.extra_fields, _ExtraFields_Allocation):
+            yield node.start_time_ns, "memory", fields
+        elif (name := node.name).startswith(_PREFIX):
+            yield node.start_time_ns, "enter", name.removeprefix(_PREFIX)
+            yield from _events(node.children)
+            yield node.end_time_ns, "leave", name.removeprefix(_PREFIX)
+        else:
+            yield from _events(node.children)

@@ -1,0 +1,1 @@
+"""The memory planner as a local page and an API."""

@@ -1,0 +1,26 @@
+"""Small questions for the estimator, and a way to ask them as a user does."""
+
+import json
+
+from trainworks.cli.main import main
+from trainworks.config.model import ModelSpec
+from trainworks.config.parse import parse
+from trainworks.memory.case import Case
+from trainworks.memory.subject import Subject
+
+
+def subject(**spec):
+    sizes = {"vocab_size": 1000, "layers": 2, "hidden_size": 96, "mlp_size": 320, "head_size": 24}
+    return Subject("small", parse(ModelSpec, sizes | spec))
+
+
+def case(**fields):
+    return parse(Case, {"seq_len": 160, "device": "cuda" if "gpu" in fields else "cpu"} | fields)
+
+
+def memory(capsys, *words):
+    """The JSON that `trainworks memory` prints."""
+    code = main(["memory", *map(str, words), "--json"])
+    printed = capsys.readouterr()
+    assert code == 0, printed.err
+    return json.loads(printed.out)

@@ -1,0 +1,106 @@
+"""The estimator against the allocator, on shapes that the benchmark's suite doesn't have."""
+
+from dataclasses import replace
+
+import pytest
+from memory_kit import case, subject
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from trainworks.memory import trace as tracing
+from trainworks.memory.answers import estimated, pose
+from trainworks.memory.census import census
+from trainworks.memory.footprint import fullest
+from trainworks.memory.ledger import footprint
+from trainworks.memory.ranks import measure_all
+from trainworks.memory.report import compare, label
+
+GRPO = {"objective": "grpo", "group_size": 6, "max_new_tokens": 3, "seq_len": 40, "beta": 0.1}
+MOE = {"family": "mixtral", "moe": {"experts": 2, "top_k": 1, "size": 64}}
+CASES = [
+    (subject(), case(batch_size=3)),
+    (subject(**MOE), case(objective="dpo", lora_rank=4, recompute="full")),
+    (subject(), case(optimizer="muon", optimizer_state="bf16", seq_len=8)),
+    (subject(layers=1, vocab_size=9000), case(**GRPO, batch_size=2, wave_size=2)),
+    (subject(), case(dp=2, batch_size=4, sharding="zero1")),
+    (subject(), case(pp=2, batch_size=5)),
+]
+
+
+@pytest.fixture(scope="module")
+def measured():
+    return measure_all(CASES)
+
+
+@pytest.mark.parametrize("index", range(len(CASES)))
+def test_each_phase_and_component_is_that_of_a_real_step(measured, index):
+    found = compare(measured[index])
+    assert abs(found["error"]) < 0.02, label(measured[index])
+    assert found["estimated_phase"] == found["measured_phase"]
+    for phase, totals in found["phases"].items():
+        assert abs(totals["error"]) < 0.03, phase
+        # In fp32 experts are traced one by one, which can move the moment of a phase's peak.
+        parts = () if CASES[index][0].spec.moe else totals["components"].values()
+        assert all(abs(part["error"]) < 0.03 for part in parts), phase
+
+
+def test_components_are_what_their_names_say(measured):
+    weights = 4 * census(CASES[0][0].spec, CASES[0][1].config().lora).total
+    parts = measured[0]["measured"]["phases"]["optimizer"]
+    assert (parts["parameters"], parts["gradients"]) == (weights, weights)
+    assert parts["optimizer"] == pytest.approx(2 * weights, abs=8) and not parts["activations"]
+    # 2 prompts, each with 2 whole blocks and 1 more for each of 6 completions; 16 tokens a block.
+    cached = measured[3]["measured"]["phases"]["rollout"]["kv_cache"]
+    assert cached == 2 * (2 + 6) * 16 * (2 * 4 * 24 * 4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_step_takes_no_more_than_the_estimate_and_its_margin():
+    wide = subject(hidden_size=1024, mlp_size=4096, heads=16, head_size=64, vocab_size=32000)
+    (record,) = measure_all([(wide, case(device="cuda", seq_len=4096, batch_size=2))])
+    assert abs(compare(record)["error"]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("spec", "fields"),
+    [
+        ({"layers": 10}, {"dp": 4, "batch_size": 8, "seq_len": 32}),
+        ({"layers": 20}, {"pp": 2, "gpu": "h100", "batch_size": 1}),
+        ({"layers": 15, "family": "olmo3", "sliding": {"window": 8, "pattern": [True, False]}}, {}),
+    ],
+)
+def test_shallow_traces_give_the_peaks_of_a_deep_model(spec, fields):
+    model, question = subject(**spec), case(**fields)
+    stages = range(question.pp)
+    whole = fullest(footprint(tracing.trace(*pose(model, question), stage)) for stage in stages)
+    assert estimated(model, question).totals == pytest.approx(whole.totals, rel=0.005)
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_other_sizes_follow_from_a_few_traces(objective):
+    for length, rows in ((100, 1), (3000, 5)):
+        question = case(gpu="h100", objective=objective, seq_len=length, micro_batch=rows)
+        quick = estimated(subject(), question, quick=True)
+        assert quick.peak == pytest.approx(estimated(subject(), question).peak, rel=0.01)
+
+
+def test_the_short_path_for_fake_tensors_changes_nothing(monkeypatch):
+    posed = pose(subject(**MOE), case(gpu="h100", dp=2, batch_size=4, recompute="selective"))
+    quick = footprint(tracing.trace(*posed))
+    monkeypatch.setattr(
+        tracing, "QuickFakeMode", lambda: FakeTensorMode(allow_non_fake_inputs=True)
+    )
+    assert footprint(tracing.trace(*posed)) == quick
+
+
+def test_offloading_moves_bytes_from_a_gpu_to_its_host():
+    model, question = subject(layers=4), case(gpu="h100", seq_len=2048)
+    plain = estimated(model, question)
+    moved = {
+        name: estimated(model, replace(question, offload=(name,)))
+        for name in ("optimizer", "weights", "activations")
+    }
+    held = plain.phases["optimizer"]
+    assert moved["optimizer"].host - plain.host == pytest.approx(held["optimizer"], abs=8)
+    assert moved["weights"].host - plain.host >= sum(held.values()) * 0.99
+    assert moved["weights"].totals["optimizer"] < held["parameters"] / 10
+    assert moved["activations"].totals["forward"] < 0.7 * plain.totals["forward"]
