@@ -65,6 +65,7 @@ stages:
     - model.pretrained
     - model.spec
     - model.operators
+    - estimate.gpu
     - estimate.memory_gb
     - estimate.margin
     - pretrain.batch_size
@@ -134,6 +135,7 @@ stages:
     - grpo.top_p
     - grpo.stop
     - grpo.group_size
+    - grpo.rewards
     - grpo.beta
     - grpo.kl_correction
     - grpo.passes
@@ -150,6 +152,7 @@ stages:
     - grpo.recompute
     - grpo.offload
     - grpo.compile
+    - grpo.wave_size
     - launcher
     - plugins
     - companions
