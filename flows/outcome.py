@@ -17,6 +17,9 @@ Outcome = Literal["started", "finished", "interrupted", "refused", "crashed"]
 # What a rank says when it is another rank that failed.
 _ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|DistBackendError|DistNetworkError|NCCL")
 
+_DEVICE_EXHAUSTED = re.compile(r"OutOfMemoryError|(?i:cuda).*out of memory|CUBLAS_STATUS_ALLOC")
+_HOST_EXHAUSTED = re.compile(r"(can't|Cannot) allocate memory|MemoryError|std::bad_alloc")
+
 _FULL = re.compile(r"No space left|quota exceeded")
 _NEARLY_FULL = 2**20
 
@@ -38,6 +41,16 @@ def outcomes(attempt: Path) -> list[dict[str, Any]]:
     return sorted(notes, key=lambda entry: entry["time"])
 
 
+def exhausted(attempt: Path, ending: str | None) -> Literal["device", "host"] | None:
+    """The memory that a job ran out of. A bare kill says nothing, as anyone may have sent it."""
+    for entry in (entry for entry in outcomes(attempt) if entry["outcome"] == "crashed"):
+        if _DEVICE_EXHAUSTED.search(entry["message"]):
+            return "device"
+        if _HOST_EXHAUSTED.search(entry["message"]):
+            return "host"
+    return "host" if ending == "OUT_OF_MEMORY" else None
+
+
 def explain(attempt: Path, ending: str | None) -> Exception:
     """The cause of a job's failure: the first error that isn't an echo of another rank's."""
     notes, logs = outcomes(attempt), f"Its logs are in {attempt}."
@@ -45,6 +58,12 @@ def explain(attempt: Path, ending: str | None) -> Exception:
     if full or shutil.disk_usage(attempt).free < _NEARLY_FULL:  # then a rank can leave no note
         return UserError(
             f"The disk is full at {attempt.parents[2]}. Free some space and run it again."
+        )
+    if memory := exhausted(attempt, ending):
+        more = "more memory (on SLURM, launcher.memory_gb)" if memory == "host" else "a larger GPU"
+        return JobFailed(
+            f"The job ran out of {memory} memory, and no leaner plan would help. Give it {more}, "
+            f"more ranks or shorter rows. {logs}"
         )
     for entry in notes:
         if entry["outcome"] == "refused":

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from trainworks.errors import Interrupted
 from trainworks.files import Tail
-from trainworks.flows.outcome import explain
+from trainworks.flows.outcome import exhausted, explain
 from trainworks.flows.requeue import CANCELLED, SLICES
 from trainworks.flows.run import Run
 from trainworks.flows.worker import MESSAGES, run_rank
+from trainworks.stages.estimate import step_down
 from trainworks.stages.job import Job
 from trainworks.stages.stage import Stage
 from trainworks.store.artifacts import MANIFEST
@@ -47,12 +48,22 @@ class Supervisor:
                 if (attempt / CANCELLED).exists():  # by another run, before this one wanted it
                     continue
                 ending = self.launcher.ending(job_id)
+                if self._stepped_down(attempt, ending):
+                    continue
                 stalls = stalls + 1 if saved == set(self.work.glob("checkpoints/step-*")) else 0
                 if ending not in _TRY_AGAIN or stalls > self.run.config.launcher.max_stalls:
                     raise explain(attempt, ending)
                 log.warning(
                     "%s: SLURM ended job %s (%s). Resuming.", self.stage.name, job_id, ending
                 )
+
+    def _stepped_down(self, attempt: Path, ending: str | None) -> bool:
+        """Whether the job ran out of memory, and has been given a leaner plan."""
+        memory = exhausted(attempt, ending)
+        plan = memory and step_down(self.job, on_host=memory == "host")
+        if plan:
+            log.warning("%s ran out of memory. Resuming with %s.", self.stage.name, plan)
+        return bool(plan)
 
     def _pick_up(self) -> tuple[str, Path] | None:
         """The job that an earlier driver left running, if any."""

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from trainworks.config.extensions import code_sources
@@ -162,10 +161,6 @@ def _machine(config: Config, name: str) -> Machine:
 
 def _told(config: Config) -> bool:
     return config.estimate.memory_gb is not None or config.estimate.gpu is not None
-
-
-def read_plan(folder: Path) -> Plan:
-    return parse(Plan, read_versioned(folder / "plan.json", PLAN_VERSION)["plan"])
 
 
 def current_plan(job: Job) -> Plan:

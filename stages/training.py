@@ -8,7 +8,7 @@ from trainworks.config.launcher import Request
 from trainworks.config.model import ModelSpec
 from trainworks.config.root import Config
 from trainworks.stages.aligning import reward_reads, shared_once, with_reward_folders
-from trainworks.stages.estimate import read_plan
+from trainworks.stages.estimate import current_plan
 from trainworks.stages.job import Job
 from trainworks.stages.outside import Reads
 from trainworks.stages.stage import DATA_FIELDS, Input, Stage, keys_of
@@ -49,7 +49,7 @@ class Training(Stage):
         config = with_reward_folders(getattr(job.config, self.name), job)
         run = Run(
             config=replace(config, parallel=job.config.parallel(self.name)),
-            plan=read_plan(job.input("plan")),
+            plan=current_plan(job),
             seed=job.config.seed,
             start=self._start(job),
             data=job.input("data"),

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,29 @@ def test_a_run_that_cannot_fit_stops_before_training_queues(new_workspace):
     done = user.trainworks("run", "pipeline=[sft]", huge, "estimate.memory_gb=80", check=False)
     assert done.returncode == 1 and "sft can't fit in memory" in done.stderr
     assert "Traceback" not in done.stderr and user.jobs("sft") == []
+
+
+GREEDY = """
+import pathlib, torch
+
+class Greedy:
+    def on_checkpoint_saved(self, *_):
+        if not (mark := pathlib.Path("asked")).exists():
+            mark.touch()
+            torch.empty(2**50)
+"""
+
+
+def test_a_job_that_runs_out_of_memory_resumes_under_the_next_plan(new_workspace):
+    user = new_workspace()
+    (user.folder / "greedy.py").write_text(GREEDY)
+    words = [*quick("sft"), "sft.checkpoint.every=1", "sft.hooks=['greedy.py:Greedy']"]
+    done = user.trainworks("run", "--json", *words)
+    assert "sft ran out of memory. Resuming with micro-batch 1" in done.stderr
+    folder = Path(json.loads(done.stdout)["stages"]["sft"]["path"])
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3]
+    assert len(user.jobs("sft")) == 2
 
 
 def test_data_that_is_all_dropped_stops_the_run_at_preprocess(new_workspace):
