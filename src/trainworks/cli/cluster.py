@@ -103,5 +103,7 @@ def worker(args: argparse.Namespace) -> int:
             flush=True,
         )
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell's background job ignores SIGINT. Prefect's worker would inherit that, and never stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     return serve_deployment(Store.default(), args.port, announce)
