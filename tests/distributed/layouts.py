@@ -79,6 +79,8 @@ def make(tiny, root, task, layout="", name=None, **settings):
     """
     stage, model, *variants = task.split()
     settings = {"steps": 3, "batch_size": 5 if stage == "pretrain" else 9} | settings
+    if stage == "dpo":
+        settings["steps"] = 2
     if stage == "grpo":
         settings |= {"steps": 2, "group_size": 4, "max_new_tokens": 8, "batch_size": 3}
         settings |= {"rewards": [f"{__file__}:length"]}
