@@ -90,6 +90,6 @@ def make(tiny, root, task, layout="", name=None, **settings):
     plan = plan_of(layout)
     if not layout:
         plan["micro_batch_tokens"] = 4096
-    elif "dp" not in layout and "pp" not in layout:  # two micro-batches are enough
-        plan["micro_batch_tokens"] = 220
+    elif "dp" not in layout and layout != "pp4":  # two or three micro-batches are enough
+        plan["micro_batch_tokens"] = 160 if "pp" in layout else 220
     return tiny.run(stage, folder, plan, MODELS[model], **settings)

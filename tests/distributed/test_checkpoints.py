@@ -197,7 +197,7 @@ class Noise:
 def test_random_numbers_are_the_same_after_a_resume_and_when_recomputed(run_of, straight):
     hooks = [f"{__file__}:Noise"]
     undisturbed = train(run_of(TASK, "dp1", "noisy", hooks=hooks))
-    resumed = train(run_of(TASK, "full", "noisy-resumed", hooks=hooks), stop_after=2)
+    resumed = train(run_of(TASK, "dp1 full", "noisy-resumed", hooks=hooks), stop_after=2)
     torch.manual_seed(5)
     assert_same_result(train(resumed), undisturbed, 0)
     assert curve(undisturbed)[0]["loss"] != pytest.approx(curve(straight)[0]["loss"])
