@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import yaml
-from trainworks.memory.ledger import footprint
-from trainworks.memory.workload import Workload
 
 from trainworks.config.execution import ParallelConfig
 from trainworks.config.model import ModelSpec
 from trainworks.config.parse import parse
 from trainworks.config.plan import Plan
 from trainworks.config.training import PretrainConfig
+from trainworks.memory.ledger import footprint
 from trainworks.memory.trace import trace
+from trainworks.memory.workload import Workload
 from trainworks.model.layout import skeleton
 
 LAYOUTS = [

@@ -70,6 +70,8 @@ def _describe(name: str, parameter: Tensor, model: Part) -> Weight:
             matrices = Spread(shape, (cuts[-1]._replace(stride=1),), shards)
     elif "cut" not in names:
         sums.append(mesh.tp)
+    elif "shard" not in names:  # an adapter that tp cuts, and that FSDP doesn't stream
+        sums.append(mesh.data)
     if len(stages := model.stages_of(name)) > 1:
         first = first and mesh.pp.rank == stages[0]
         sums.append(mesh.ends)
