@@ -154,14 +154,6 @@ class Grpo(Objective[GrpoConfig]):
         names = ("advantages", "sampled", "weights", "reference")
         return replace(group, values={name: np.zeros(group.targets) for name in names})
 
-    def rehearse(self, worst: Example, prompts: int) -> None:
-        self.rollouts.rehearse(worst.segments[0].tokens, prompts)
-        if self.reference is not None and self.waves.needed([worst]):
-            with (
-                torch.no_grad()
-            ):  # with nothing to keep for a backward pass, it takes a group whole
-                self.reference.run([worst], lambda *_: None)
-
 
 def _check_loops(config: GrpoConfig, spec: ModelSpec) -> None:
     if config.rltt.weights and spec.loops == 1:

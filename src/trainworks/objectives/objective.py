@@ -122,6 +122,3 @@ class Objective(Generic[C]):
         return Example(
             tuple(s.of(s.tokens, trained=True, parent=s.parent) for s in largest.segments)
         )
-
-    def rehearse(self, worst: Example, prompts: int) -> None:
-        """Allocate what `collect` would for that many rows, without reading a tensor's values."""
