@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import time
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ from trainworks.memory.workload import Workload
 from trainworks.model.decoder import Decoder
 from trainworks.model.families import complete
 from trainworks.parallel.replica import DTYPES
+
+_PLANS, _SLOW_SECONDS = 3, 1.0
 
 
 def is_ours(subject: Subject, case: Case) -> bool:
@@ -68,19 +71,36 @@ def answer(subject: Subject, case: Case, *, quick: bool = False) -> dict[str, An
     return content | _of_plan(subject, case, workload, plan, seconds)
 
 
-def plans(subject: Subject, case: Case, most: int) -> list[dict[str, Any]]:
-    """The fastest that fit, whatever the case says of micro-batch, sharding and the like."""
+class _Paused(Exception):
+    pass
+
+
+def plans(subject: Subject, case: Case, *, quick: bool = False) -> dict[str, Any]:
+    """The fastest that fit, whatever the case says of micro-batch, sharding and the like.
+
+    A `quick` search stops at its first slow estimate. Asked again, it has that one and goes on.
+    """
     if not is_ours(subject, case):
-        return []
+        return {"plans": [], "done": True}
+
+    def estimator(workload: Workload, plan: Plan) -> Footprint:
+        start = time.thread_time()
+        found = interpolate(workload, plan)
+        if quick and time.thread_time() - start > _SLOW_SECONDS:
+            raise _Paused
+        return found
+
     rows = case.config().batch_size
     free = replace(case, batch_size=rows, sharding=None, replicas=None, recompute=None, offload=())
-    workload = pose(subject, free)[0]
-    choices = Planner(workload, free.base(), case.machine(), interpolate).fitting()
-    return [
-        {"peak_bytes": found.peak, "host_bytes": found.host}
-        | _of_plan(subject, free, workload, plan, seconds)
-        for plan, found, seconds in itertools.islice(choices, most)
-    ]
+    workload, fitting = pose(subject, free)[0], []
+    choices = Planner(workload, free.base(), case.machine(), estimator).fitting()
+    try:
+        for plan, found, seconds in itertools.islice(choices, _PLANS):
+            sizes = {"peak_bytes": found.peak, "host_bytes": found.host}
+            fitting.append(sizes | _of_plan(subject, free, workload, plan, seconds))
+    except _Paused:
+        return {"plans": fitting, "done": False}
+    return {"plans": fitting, "done": True}
 
 
 def _of_plan(

@@ -23,7 +23,6 @@ from trainworks.memory.case import Case
 from trainworks.memory.subject import Subject, presets
 
 MOST_BYTES = 16384
-PLANS = 3
 
 # A trace's time grows with each of these, and one request holds up all others.
 _MOST = {"seq_len": 2**18, "micro_batch": 256, "group_size": 256, "image_tokens": 2**14}
@@ -84,9 +83,8 @@ def build_app(models: Mapping[str, Subject]) -> FastAPI:
         return JSONResponse(await ask(request, functools.partial(answers.answer, quick=quick)))
 
     @app.post("/api/plans")
-    async def plans(request: Request) -> JSONResponse:
-        found = await ask(request, functools.partial(answers.plans, most=PLANS))
-        return JSONResponse({"plans": found})
+    async def plans(request: Request, quick: bool = False) -> JSONResponse:
+        return JSONResponse(await ask(request, functools.partial(answers.plans, quick=quick)))
 
     return app
 

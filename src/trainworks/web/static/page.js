@@ -122,7 +122,7 @@ function adopt({ plan, micro_batch, wave_size }) {
   update();
 }
 
-function showPlans(plans, found) {
+function showPlans({ plans, done }, found) {
   const rows = plans.map((plan) => {
     const use = make("button", { type: "button" }, "Use");
     use.onclick = () => adopt(plan);
@@ -134,7 +134,7 @@ function showPlans(plans, found) {
   const none = found.overrides
     ? "None does. Try more ranks, LoRA, a shorter sequence or a larger device."
     : "Trainworks doesn't train this model, so this is a plain transformers step, with no plans.";
-  $("#plans p").textContent = rows.length ? "" : none;
+  $("#plans p").textContent = !done ? "Tracing more plans…" : rows.length ? "" : none;
 }
 
 function showError(error) {
@@ -152,6 +152,7 @@ let running = false;
 let changed = false;
 
 async function update() {
+  form.elements.sharding.disabled = ["dp", "cp"].every((axis) => form.elements[axis].value <= 1);
   $("#grpo").hidden = $("#grpo").disabled = form.elements.objective.value !== "grpo";
   $("#estimate").ariaBusy = $("#plans").ariaBusy = changed = true;
   if (running) return;
@@ -165,7 +166,10 @@ async function update() {
       showError(null);
       showEstimate(found);
       $("#estimate").ariaBusy = false;
-      showPlans((await ask("/api/plans", fields)).plans, found);
+      for (let reply = {}; !reply.done && !changed; ) {
+        reply = await ask("/api/plans?quick=true", fields);
+        showPlans(reply, found);
+      }
     } catch (error) {
       showError(error);
     }
