@@ -44,7 +44,7 @@ def measure(subject: Subject, case: Case, device: torch.device) -> Footprint:
         return made.normal_(std=0.02) if made.is_floating_point() else made
 
     model = skeleton(subject, case)
-    return observe(lambda span: _steps(model, case, device, drawn, span, STEPS), device)
+    return observe(lambda span: _steps(model, case, device, drawn, span, STEPS), device)[0]
 
 
 def skeleton(subject: Subject, case: Case) -> Any:

@@ -6,6 +6,7 @@ Only the names of phases and components are shared with the estimator.
 import gc
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,20 @@ from trainworks.train.run import OBJECTIVES
 from trainworks.train.step import accumulate, collect, reseed
 
 STEPS = 2  # the second meets whatever the first leaves behind
+_TAKES = 4
+_SMALL = 2**14  # bytes, of which a missed free changes nothing
 _PREFIX = "memory span: "
 
 
 def measure(workload: Workload, plan: Plan, world: World) -> Footprint:
     """This rank's footprint. Every rank must call this."""
     with tempfile.TemporaryDirectory() as work:
-        return observe(lambda span: _steps(workload, plan, world, Path(work), span), world.device)
+        steps = partial(_steps, workload, plan, world, Path(work))
+        for _ in range(_TAKES):
+            found, whole = observe(steps, world.device)
+            if world.size == 1 or not world.any(not whole):
+                break
+    return found
 
 
 def _steps(workload: Workload, plan: Plan, world: World, work: Path, span: Span) -> None:
@@ -64,8 +72,11 @@ def _steps(workload: Workload, plan: Plan, world: World, work: Path, span: Span)
             routing.finish()
 
 
-def observe(steps: Callable[[Span], None], device: torch.device) -> Footprint:
-    """What `steps` allocates on `device`, as torch's profiler reports it."""
+def observe(steps: Callable[[Span], None], device: torch.device) -> tuple[Footprint, bool]:
+    """What `steps` allocates on `device`, as torch's profiler reports it, and if that is whole.
+
+    The profiler misses a free when one of gloo's threads happens to hold the last reference.
+    """
 
     def span(name: str) -> record_function:
         return record_function(_PREFIX + name)
@@ -76,25 +87,31 @@ def observe(steps: Callable[[Span], None], device: torch.device) -> Footprint:
         gc.collect()
     assert run.profiler is not None
     ledger, roots = Ledger(), run.profiler.kineto_results.experimental_event_tree()
+    unfreed: dict[int, str] = {}
+    whole = True
     for _, kind, what in sorted(_events(roots), key=lambda event: event[0]):
         if kind == "enter":
             ledger.enter(what)
         elif kind == "leave":
             ledger.leave(what)
         elif what.alloc_size > 0:
+            whole &= what.ptr not in unfreed
+            if what.alloc_size > _SMALL:
+                unfreed[what.ptr] = kind
             ledger.allocate(what.ptr, what.alloc_size, host=what.device.type != device.type)
         else:
+            unfreed.pop(what.ptr, None)
             ledger.free(what.ptr)
-    return footprint(ledger.timeline())
+    return footprint(ledger.timeline()), whole and "collective" not in unfreed.values()
 
 
-def _events(nodes: list[Any]) -> Iterator[tuple[int, str, Any]]:
+def _events(nodes: list[Any], kind: str = "memory") -> Iterator[tuple[int, str, Any]]:
     for node in nodes:
         if isinstance(fields := node.extra_fields, _ExtraFields_Allocation):
-            yield node.start_time_ns, "memory", fields
+            yield node.start_time_ns, kind, fields
         elif (name := node.name).startswith(_PREFIX):
             yield node.start_time_ns, "enter", name.removeprefix(_PREFIX)
             yield from _events(node.children)
             yield node.end_time_ns, "leave", name.removeprefix(_PREFIX)
         else:
-            yield from _events(node.children)
+            yield from _events(node.children, "collective" if name.startswith("c10d::") else kind)
