@@ -56,8 +56,7 @@ def score_table(metrics: dict[str, float]) -> Table:
         return _table("score")
 
     def cell(name: str) -> str:
-        error = metrics.get(f"{name}_stderr")
-        return number(metrics.get(name)) + ("" if error is None else f" +/- {error:.2g}")
+        return _with_error(metrics.get(name), metrics.get(f"{name}_stderr"))
 
     models, scores = (list(dict.fromkeys(names)) for names in zip(*pairs, strict=True))
     table = _table("score", *models)
@@ -87,9 +86,16 @@ def comparison(store: Store, records: Sequence[RunRecord]) -> dict[str, list[Any
 
 def comparison_table(store: Store, records: Sequence[RunRecord]) -> Table:
     table = _table("", *(record.id for record in records))
-    for key, values in comparison(store, records).items():
-        table.add_row(text(key), *(text(number(value)) for value in values))
+    rows = comparison(store, records)
+    for key, values in rows.items():
+        if not key.endswith("_stderr"):
+            errors = rows.get(f"{key}_stderr", [None] * len(values))
+            table.add_row(text(key), *map(text, map(_with_error, values, errors)))
     return table
+
+
+def _with_error(value: Any, error: float | None) -> str:
+    return number(value) + ("" if error is None else f" +/- {error:.2g}")
 
 
 def number(value: Any) -> str:
