@@ -29,6 +29,9 @@ def drive(runs: Sequence[Run], *, prefect: bool = True) -> None:
     shown = [run for run in runs if not _reuse_all(run) or os.environ.get("PREFECT_API_URL")]
     if shown and prefect:
         configure_prefect(store)
+        # A run goes on without Prefect. Its default of five retries costs a minute for each call.
+        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "1")
+        logging.raiseExceptions = False  # or each log line that it can't send is reported
         from trainworks.flows.pipeline import prefect_api
     with ExitStack() as stack:
         stack.enter_context(tracked(store, [run.record for run in runs]))
