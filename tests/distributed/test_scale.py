@@ -50,4 +50,4 @@ def test_each_kind_of_recomputation_keeps_less():
         traced(deep, recompute=kind, dp=32, tp=8).activations
         for kind in ("none", "selective", "full")
     )
-    assert selective < 0.8 * none and full < 0.2 * selective
+    assert selective < 0.9 * none and full < 0.2 * selective

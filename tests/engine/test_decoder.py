@@ -1,14 +1,20 @@
 """The decoder's operators. tests/models compares whole models with transformers."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from trainworks.config.model import ModelSpec
 from trainworks.data.batch import Batch, Span
 from trainworks.data.example import Example, Segment
 from trainworks.model.attention import Rule, TiledAttention, VarlenAttention, segment_attention
-from trainworks.model.head import Head, target_terms
+from trainworks.model.blockwise import Blocks
+from trainworks.model.head import Head, summed_logprobs, target_terms
+from trainworks.model.mlp import GatedMlp
+from trainworks.model.norms import OffsetRmsNorm, RmsNorm
 
 CPU = torch.device("cpu")
 
@@ -47,6 +53,73 @@ def test_the_flash_layout_expresses_the_same_attention(spans, rule):
     assert_close(VarlenAttention(spans, CPU, plain_varlen)(0, q, k, v, rule), expected)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_blockwise_attention_matches_the_formula_forwards_and_backwards(seed):
+    chance, examples = random.Random(seed), []
+    torch.manual_seed(seed)
+    for _ in range(chance.randint(1, 6)):
+        most = chance.choice([3, 40, 300])
+        replies = [[0] * chance.randint(0, most) for _ in range(chance.randint(0, 3))]
+        examples.append(Example.group([0] * chance.randint(1, most), replies))
+    batch = Batch(examples)
+    qkv = [torch.randn(len(batch.tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    ours = Blocks(batch.spans, CPU)(*qkv)
+    plain = VarlenAttention(batch.spans, CPU, plain_varlen)(0, *qkv, Rule())
+    assert_close(ours, plain)
+    above = torch.randn_like(plain)
+    assert_close(torch.autograd.grad(ours, qkv, above), torch.autograd.grad(plain, qkv, above))
+
+
+@pytest.mark.parametrize("rule", [Rule(), Rule(4), Rule(1129), Rule(1130), Rule(cap=1.5)])
+def test_the_cpu_back_end_follows_windows_and_caps(rule):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1137, heads, 8) for heads in (4, 2, 2))
+    expected = VarlenAttention(LONG, CPU, plain_varlen)(0, q, k, v, rule)
+    assert_close(segment_attention(LONG, CPU, torch.float32)(0, q, k, v, rule), expected)
+
+
+def kept_for_backward(function):
+    """The result, and the elements of the tensors that autograd holds for it."""
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.data_ptr()] = tensor.numel()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        return function(), sum(kept.values())
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: RmsNorm(16, 1e-5), (50, 16)),
+        (lambda: OffsetRmsNorm(16, 1e-5), (50, 3, 16)),
+        (lambda: RmsNorm(16, 1e-5).requires_grad_(False), (50, 16)),
+        (lambda: GatedMlp(ModelSpec(hidden_size=16, activation="silu"), 24), (50, 16)),
+    ],
+)
+def test_norms_and_swiglu_match_their_plain_forms_and_keep_no_more(make, shape):
+    torch.manual_seed(0)
+    module, x, above = make(), (torch.randn(shape) + 2).requires_grad_(), torch.randn(shape) + 1
+    for parameter in module.parameters():
+        parameter.data.normal_(std=0.3)
+    inputs, found, sizes = [x, *(p for p in module.parameters() if p.requires_grad)], [], []
+    for module.fast in (True, False):
+        result, size = kept_for_backward(lambda: module(x))
+        found.append([result, *torch.autograd.grad(result, inputs, above)])
+        sizes.append(size)
+    assert_close(*found, atol=1e-5, rtol=1e-5)
+    assert sizes[0] <= sizes[1] - x.numel() * len(inputs[1:2])
+
+
+def test_a_prompts_keys_are_kept_once_for_all_of_its_children():
+    spans = Batch([Example.group([0] * 200, [[0] * 10] * 30)]).spans
+    qkv = [torch.randn(500, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    attend = segment_attention(spans, CPU, torch.float32)
+    assert kept_for_backward(lambda: attend(0, *qkv, Rule()))[1] == sum(x.numel() for x in qkv)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", [Rule(), Rule(window=4), Rule(cap=1.5)])
 def test_flash_attention_matches_sdpa_forwards_and_backwards(rule):
@@ -74,9 +147,16 @@ def test_the_chunked_head_matches_full_logits(cap):
     plain = -F.cross_entropy(logits, targets, reduction="none")
     assert_close(ours, plain, atol=2e-5, rtol=1e-5)
     assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())
-    assert_close(
-        torch.autograd.grad(ours @ weights, inputs), torch.autograd.grad(plain @ weights, inputs)
-    )
+    expected = torch.autograd.grad(plain @ weights, inputs, retain_graph=True)
+    assert_close(torch.autograd.grad(ours @ weights, inputs), expected)
+    # Without entropies the last chunk is kept, for the first backward pass to use up.
+    picked, normalizers, _ = target_terms(hidden, head, targets, 0.7)
+    for _ in range(2):
+        found = torch.autograd.grad((picked - normalizers) @ weights, inputs, retain_graph=True)
+        assert_close(found, expected)
+    mean = summed_logprobs(hidden, head, targets, 0.7)[0] / 1300
+    assert_close(mean, plain.mean())
+    assert_close(torch.autograd.grad(mean, inputs), torch.autograd.grad(plain.mean(), inputs))
 
 
 def test_scoring_uses_the_sampling_temperature():

@@ -39,7 +39,8 @@ class Adapter(LM):  # type: ignore[misc]
             continuations(self.subject, context, [ending for _, ending in run])[0]
             for context, run in runs
         ]
-        return list(itertools.chain(*self.subject.spread(self._endings, examples)))
+        with self.subject.replica.model.products():
+            return list(itertools.chain(*self.subject.spread(self._endings, examples)))
 
     @torch.no_grad()
     def _endings(self, examples: Sequence[Example]) -> list[list[tuple[float, bool]]]:

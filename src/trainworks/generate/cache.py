@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainworks.config.model import ModelSpec
 from trainworks.model.attention import Attend, Rule
+from trainworks.model.masks import additive
 
 BLOCK = 16  # tokens
 
@@ -98,6 +99,8 @@ class NextToken:
             rows.append((family, len(members), place, table.length - 1, table.shared * BLOCK))
             members.append(table)
         self.size = len(families), max(len(members) for _, members in families.values())
+        # Whether the sequences already lie family by family, with as many in each.
+        self.even = [row[:2] for row in rows] == list(np.ndindex(self.size))
         self.family, self.member, self.places, self.positions, self.split = torch.tensor(
             rows, device=device
         ).T
@@ -109,26 +112,29 @@ class NextToken:
         stored = self.pool[slot]
         _write(stored, self.places, k, v)
         # [kv_heads, sequences, heads of each, size]
-        q = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1)
+        q = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(0, 1).contiguous()
         keys, values = _read(stored, self.own)
         shared_keys, shared_values = _read(stored, self.shared)
         scores = torch.cat([self._by_family(q, shared_keys.mT), q @ keys.mT], dim=-1).float()
         if rule.cap:
             scores = (scores / rule.cap).tanh_() * rule.cap
-        weights = scores.masked_fill_(self._hidden(rule.window), -torch.inf).softmax(-1).to(q.dtype)
+        weights = scores.add_(self._mask(rule.window)).softmax(-1).to(q.dtype)
         to_shared, to_own = weights.split([shared_keys.shape[2], keys.shape[2]], dim=-1)
         mixed = to_own @ values + self._by_family(to_shared, shared_values)
         return mixed.transpose(0, 1).flatten(1, 2)
 
     def _by_family(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Each sequence's rows times its family's matrix."""
+        if self.even:
+            products = rows.reshape(*matrices.shape[:2], -1, rows.shape[-1]) @ matrices
+            return products.view(*rows.shape[:-1], -1)
         grouped = rows.new_zeros(len(rows), *self.size, *rows.shape[2:])
         grouped[:, self.family, self.member] = rows
         products = (grouped.flatten(2, 3) @ matrices).unflatten(2, grouped.shape[2:4])
         return products[:, self.family, self.member]
 
-    def _hidden(self, window: int | None) -> Tensor:
-        """[sequences, 1, shared and own keys]: padding, and what lies outside the window."""
+    def _mask(self, window: int | None) -> Tensor:
+        """[sequences, 1, shared and own keys]: hides padding, and what lies outside the window."""
         if window not in self.masks:
             split, last = self.split[:, None], self.positions[:, None]
             shared, own = (
@@ -137,7 +143,7 @@ class NextToken:
             )
             at = torch.cat([torch.where(shared < split, shared, last + 1), own + split], dim=1)
             hidden = (at > last) | (at <= last - window) if window else at > last
-            self.masks[window] = hidden[:, None]
+            self.masks[window] = additive(~hidden[:, None], torch.float32)
         return self.masks[window]
 
 

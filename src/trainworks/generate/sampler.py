@@ -79,11 +79,17 @@ class Sampler:
         text = self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
         return text[: min((text.find(stop) for stop in self.stop if stop in text), default=None)]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(
         self, model: Decoder, prompts: Sequence[Tokens], seeds: Sequence[Sequence[int]]
     ) -> list[list[Completion]]:
         """A group for each prompt. A completion's draws come from that seed and its place alone."""
+        with model.products():
+            return self._sample(model, prompts, seeds)
+
+    def _sample(
+        self, model: Decoder, prompts: Sequence[Tokens], seeds: Sequence[Sequence[int]]
+    ) -> list[list[Completion]]:
         groups = [[Completion() for _ in range(self.group)] for _ in prompts]
         if not groups:
             return []

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-import torch
-
 from trainworks.config.model import Layer, ModelSpec
 from trainworks.config.plan import Plan
 from trainworks.config.section import plain
@@ -16,7 +14,7 @@ from trainworks.memory.ledger import Timeline, blend, footprint
 from trainworks.memory.trace import shortened, trace
 from trainworks.memory.workload import Workload
 from trainworks.model.families import complete
-from trainworks.model.head import _chunks
+from trainworks.model.head import chunk_rows
 
 _KEPT_TRACES = 512
 _traced: dict[str, list[Timeline]] = {}
@@ -33,10 +31,11 @@ def interpolate(workload: Workload, plan: Plan) -> Footprint:
     """
     spec, config, at_once = complete(workload.spec), workload.config, workload.rows_at_once(plan)
     masks = not uses_flash(plan) and (spec.sliding or config.kind == "preference")
-    if masks or workload.samples or spec.attention_cap or spec.position_limit:
+    blocks = (plan.device, plan.precision, plan.operators) == ("cpu", "fp32", "fast")
+    if masks or blocks or workload.samples or spec.attention_cap or spec.position_limit:
         return estimate(workload, plan)
     # The head's memory grows up to its first whole chunk, and no further.
-    chunk = _chunks(torch.empty(1, spec.hidden_size, device="meta"))[0].stop * plan.parallel.cp
+    chunk = chunk_rows(spec.hidden_size) * plan.parallel.cp
     if config.kind == "preference":  # a pair has one and a half times its length
         chunk = 2 * -(-chunk // 3)
     tokens = at_once * workload.worst.size

@@ -49,7 +49,7 @@ class QuickFakeMode(FakeTensorMode):
                 return self._follow(recipe, tensors)
         result = super().dispatch(func, types, args, kwargs or {})
         reshapes = torch.Tag.inplace_view in func.tags or "out" in (kwargs or {})
-        if func.namespace == "aten" and not reshapes:
+        if func.namespace in ("aten", "trainworks") and not reshapes:
             if len(_recipes) > _MOST:
                 _recipes.clear()
             with suppress(_Unusual):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainworks.config.plan import Plan
 from trainworks.model import attention
+from trainworks.model.blockwise import workspace
 
 
 def _attention_tile(query: Tensor, key: Tensor) -> tuple[int, int]:
@@ -39,6 +40,8 @@ _CPU_SCRATCH: dict[str, Callable[..., int]] = {
     "_c10d_functional::reduce_scatter_tensor": lambda whole, *_: whole.nbytes,
     "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "trainworks::attention": lambda *args: workspace(*args, backward=False),
+    "trainworks::attention_backward": lambda _, *args: workspace(*args, backward=True),
 }
 _PROMOTING = {f"aten::{op}{how}.Tensor" for op in ("add", "sub", "mul", "div") for how in ("", "_")}
 
@@ -63,7 +66,7 @@ def uses_flash(plan: Plan) -> bool:
 
 
 class _FusedNorm(torch.autograd.Function):
-    """CUDA's RMS norm keeps its input and a scale for each row. The CPU's keeps each step."""
+    """CUDA's RMS norm keeps its input and a scale for each row. torch's for a CPU keeps more."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -91,6 +94,8 @@ def kernels_of(plan: Plan) -> Iterator[None]:
             (attention, "attention_backend", lambda _, __, cap, fast: "plain" if cap else "flash"),
             (attention, "_checked_flash_kernel", lambda _: attention._torch_flash),
         ]
+    elif plan.device == "cuda":
+        stand_ins.append((attention, "attention_backend", lambda *_: "sdpa"))
     with ExitStack() as stack:
         for stand_in in stand_ins:
             stack.enter_context(patch.object(*stand_in))

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from trainworks.data.batch import Span
 from trainworks.errors import UserError
+from trainworks.model.blockwise import Blocks
+from trainworks.model.masks import additive, runs_of_families, visible
 from trainworks.model.transfer import sent
 
 # Up to this many tokens, one masked call costs less than a call for each segment.
@@ -37,12 +39,20 @@ class Attend(Protocol):
 def segment_attention(
     spans: Sequence[Span], device: torch.device, dtype: torch.dtype, *, fast: bool = True
 ) -> Attend:
-    if attention_backend(device, dtype, None, fast) == "sdpa":
-        return TiledAttention(spans, device, dtype)
+    backend = attention_backend(device, dtype, None, fast)
+    tiled = functools.cache(lambda: TiledAttention(spans, device, dtype))
+    if backend == "sdpa":
+        return tiled()
+    if backend == "blockwise":
+        blocks = Blocks(spans, device)
+        return lambda slot, q, k, v, rule: (
+            tiled()(slot, q, k, v, rule)
+            if rule.cap or blocks.longest > (rule.window or len(k)) or not blocks.suit(q.shape[1])
+            else blocks(q, k, v)
+        )
     flash = VarlenAttention(spans, device, _checked_flash_kernel(device))
     if attention_backend(device, dtype, 1.0, fast) != "plain":
         return flash
-    tiled = functools.cache(lambda: TiledAttention(spans, device, dtype))
     return lambda slot, q, k, v, rule: (tiled() if rule.cap else flash)(slot, q, k, v, rule)
 
 
@@ -50,6 +60,8 @@ def attention_backend(
     device: torch.device, dtype: torch.dtype, cap: float | None = None, fast: bool = True
 ) -> str:
     """Flash kernels need half precision and an Ampere or later GPU. Only flash-attn has caps."""
+    if fast and device.type == "cpu" and dtype == torch.float32 and not cap:
+        return "blockwise"
     usable = fast and device.type == "cuda" and dtype != torch.float32
     name = _flash_kernel()[0] if usable and torch.cuda.get_device_capability(device)[0] >= 8 else ""
     return "plain" if cap and name != "flash-attn" else name or "sdpa"
@@ -72,7 +84,7 @@ class TiledAttention:
         self.spans, self.device, self.dtype = spans, device, dtype
         self.masks: dict[object, Tensor] = {}
         self.tiles: list[_Tile] = []
-        for run in _runs_of_families(spans):
+        for run in runs_of_families(spans, TILE_TOKENS):
             length = sum(spans[index].length for index in run)
             if len(run) > 1 and length <= TILE_TOKENS:
                 self.tiles.append(_Tile(length, None, tuple(run)))
@@ -118,16 +130,14 @@ class TiledAttention:
         if (key := (queries, keys, window)) not in self.masks:
             allowed = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
             allowed.tril_(keys - queries).triu_(keys - queries + 1 - (window or keys))
-            self.masks[key] = self._additive(allowed)
+            self.masks[key] = additive(allowed, self.dtype)
         return self.masks[key]
 
     def _run_mask(self, tile: _Tile, window: int | None) -> Tensor:
         if (key := (tile.run, window)) not in self.masks:
-            self.masks[key] = self._additive(_visible(self.spans, tile.run, window, self.device))
+            allowed = visible(self.spans, tile.run, window, self.device)
+            self.masks[key] = additive(allowed, self.dtype)
         return self.masks[key]
-
-    def _additive(self, allowed: Tensor) -> Tensor:
-        return torch.zeros_like(allowed, dtype=self.dtype).masked_fill_(~allowed, -torch.inf)
 
 
 def _mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cap: float | None) -> Tensor:
@@ -145,40 +155,6 @@ def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float) -> Tensor
     scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k).float()
     scores = (scores * (q.shape[-1] ** -0.5 / cap)).tanh() * cap + mask
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1).to(v.dtype), v).flatten(1, 2)
-
-
-def _runs_of_families(spans: Sequence[Span]) -> list[list[int]]:
-    """Span indices in runs: families (a root and its children) that fill a tile, or one family."""
-    families: list[list[int]] = []
-    for index, span in enumerate(spans):
-        if span.parent is None:
-            families.append([])
-        families[-1].append(index)
-    runs: list[list[int]] = []
-    room = 0
-    for family in families:
-        length = sum(spans[index].length for index in family)
-        if length > room:
-            runs.append([])
-            room = TILE_TOKENS
-        runs[-1].extend(family)
-        room -= length
-    return runs
-
-
-def _visible(
-    spans: Sequence[Span], run: Sequence[int], window: int | None, device: torch.device
-) -> Tensor:
-    """[tokens, tokens]: which keys of a run each of its queries may see."""
-    rows = []
-    for index in run:
-        parent = spans[index].parent
-        first = 0 if parent is None else spans[parent].length
-        above = -1 if parent is None else parent
-        rows += [(index, above, first + at) for at in range(spans[index].length)]
-    segment, parent_of, position = sent(rows, device).T
-    allowed = ((segment[:, None] == segment) | (parent_of[:, None] == segment)).tril_()
-    return allowed & (position[:, None] - position < window) if window else allowed
 
 
 class VarlenKernel(Protocol):

@@ -1,6 +1,7 @@
 """The decoder. It knows nothing of parallelism, and sees tokens as one flat run."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from trainworks.errors import UserError
 from trainworks.model.attention import Attend, attention_backend, segment_attention
 from trainworks.model.block import Block, Context
 from trainworks.model.families import complete
-from trainworks.model.head import Head, plain_terms, target_terms
+from trainworks.model.head import Head, plain_terms, summed_logprobs, target_terms
 from trainworks.model.lora import TokenRows, adapt, key_of, scramble
+from trainworks.model.mlp import GatedMlp
 from trainworks.model.moe import Experts, Segments
 from trainworks.model.norms import RmsNorm, build_norm
+from trainworks.model.products import quick_products
 from trainworks.model.rotary import Rotary
 from trainworks.model.transfer import sent
 
@@ -62,7 +65,7 @@ class Decoder(nn.Module):
         self.exit_gate = nn.Linear(size, 1).requires_grad_(False) if spec.exit_gate else None
         self.head = HeadWeights(spec, tokens)
         for module in self.modules():
-            if isinstance(module, RmsNorm | Experts):
+            if isinstance(module, RmsNorm | GatedMlp | Experts):
                 module.fast = fast
         rows: Sequence[int] = ()
         if lora.rank:
@@ -79,6 +82,10 @@ class Decoder(nn.Module):
                 raise UserError(f"lora.tokens has {rows[-1]}, and the model has {tokens} tokens.")
         self.embedding_rows = TokenRows(rows, size) if rows else None
         self.head_rows = TokenRows(rows, size) if rows and not spec.tie_embeddings else None
+
+    def products(self) -> AbstractContextManager[None]:
+        """For forward and backward passes to run in."""
+        return quick_products(self.device, self.spec.hidden_size) if self.fast else nullcontext()
 
     def cast(self, dtype: torch.dtype, *, frozen_only: bool = False) -> "Decoder":
         """Unlike `to`, this leaves the routers' bias in fp32: its steps are too small for bf16."""
@@ -110,12 +117,16 @@ class Decoder(nn.Module):
         entropy: bool = False,
         every_loop: bool = False,
         filler: bool = False,
+        summed: bool = False,
     ) -> Scores:
-        """`attend` replaces attention within the batch. `filler` counts for no router loss."""
+        """`attend` replaces attention within the batch. `filler` counts for no router loss.
+
+        With `summed`, only the sum of the log-probabilities is wanted, and may be all that comes.
+        """
         context = self.batch_context(batch, attend, filler)
         x = self.embed(batch.tokens, batch.positions)
         states = self.states(x, context, batch.sources, every_loop)
-        return self.scores(states, batch.targets, temperature, entropy, every_loop)
+        return self.scores(states, batch.targets, temperature, entropy, every_loop, summed)
 
     def batch_context(self, batch: Batch, attend: Attend | None, filler: bool) -> Context:
         spans = batch.spans
@@ -125,8 +136,17 @@ class Decoder(nn.Module):
         return self._for_training(context, batch, filler) if torch.is_grad_enabled() else context
 
     def scores(
-        self, states: list[Tensor], targets: Tensor, temperature: float, entropy: bool, every: bool
+        self,
+        states: list[Tensor],
+        targets: Tensor,
+        temperature: float,
+        entropy: bool,
+        every: bool,
+        summed: bool,
     ) -> Scores:
+        if summed and self.fast and torch.is_grad_enabled():
+            head = self.output_head(dtype := self.compute_dtype)
+            return Scores(summed_logprobs(states[-1].to(dtype), head, targets, temperature))
         last = self.logprobs(states[-1], targets, temperature, entropy)
         if not every:
             return Scores(*last)

@@ -30,6 +30,7 @@ class Dpo(Objective[DpoConfig]):
     """The reference scores every pair once, before training, so no second model is kept."""
 
     metrics = ("margin", "reward_accuracy", "preference_accuracy", "chosen_reward")
+    summed = False
 
     def count(self, example: Example) -> int:
         return 1

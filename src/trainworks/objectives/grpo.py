@@ -34,6 +34,8 @@ def advantages(rewards: NDArray[np.float64], scale: bool = True) -> NDArray[np.f
 class Grpo(Objective[GrpoConfig]):
     """All of an example's values are per target, so a group can be cut into waves anywhere."""
 
+    summed = False
+
     def __init__(self, config: GrpoConfig, setting: Setting) -> None:
         super().__init__(config, setting)
         _check_loops(config, setting.policy.model.spec)

@@ -62,6 +62,7 @@ class Objective(Generic[C]):
     metrics: tuple[str, ...] = ()
     passes = 1  # updates on what a step collects
     every_loop = False  # whether the loss needs the scores after each loop of a looped model
+    summed = True  # whether it needs no more of the log-probabilities than their sum
 
     def __init__(self, config: C, setting: Setting) -> None:
         self.config, self.setting = config, setting
@@ -97,7 +98,9 @@ class Objective(Generic[C]):
             sums.add_(torch.stack([part.detach().double() for part in parts]))
             return loss / count
 
-        self.schedule(examples).run(examples, take, self.temperature, every_loop=self.every_loop)
+        wanted = {"every_loop": self.every_loop, "summed": self.summed}
+        with self.setting.policy.model.products():
+            self.schedule(examples).run(examples, take, self.temperature, **wanted)
         return sums
 
     def schedule(self, examples: Sequence[Example]) -> Replica | Waves:

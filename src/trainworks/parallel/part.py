@@ -65,6 +65,7 @@ class Part(Decoder):
         entropy: bool = False,
         every_loop: bool = False,
         filler: bool = False,
+        summed: bool = False,
         received: Tensor | None = None,
     ) -> Scores:
         """A stage takes the one before's states as `received`, and gives its own as `logprobs`."""
@@ -77,7 +78,9 @@ class Part(Decoder):
                 x = block(x, context)
             return Scores(x.to(self.compute_dtype))
         states = self.states(x, context, cp.own(batch.sources), every_loop)
-        scores = self.scores(states, cp.own(batch.targets), temperature, entropy, every_loop)
+        summed &= tokens.size == 1  # ranks that share a batch exchange each target's terms
+        targets = cp.own(batch.targets)
+        scores = self.scores(states, targets, temperature, entropy, every_loop, summed)
         if scores.exits is not None and tp.size > 1:  # each tp rank passes on a part of a gradient
             scores = scores._replace(exits=scores.exits.detach().lerp(scores.exits, 1 / tp.size))
         if cp.size == 1:

@@ -14,7 +14,7 @@ _KEPT = {
     *("aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm"),
     *(f"aten::_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
     *("aten::_scaled_dot_product_flash_attention_for_cpu", "torch_attn::_varlen_attn"),
-    "flash_attn::_flash_attn_varlen_forward",
+    *("flash_attn::_flash_attn_varlen_forward", "trainworks::attention"),
 }
 
 

@@ -161,7 +161,8 @@ class Replica:
         def take(scores: Scores, _: Batch, run: list[Example]) -> None:
             found.extend(p.numpy() for p in scores.logprobs.cpu().split([e.targets for e in run]))
 
-        self.run([example for share in shares for example in share], take, temperature)
+        with self.model.products():
+            self.run([example for share in shares for example in share], take, temperature)
         start = sum(map(len, shares[: peers.rank]))
         return self.mesh.pp.collect(found)[-1][start : start + len(examples)]
 

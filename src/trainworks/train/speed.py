@@ -1,6 +1,5 @@
 """Time, arithmetic and memory of a step. Nothing here waits for the device."""
 
-import functools
 import resource
 import sys
 import time
@@ -78,7 +77,8 @@ class Flops:
 class Speed:
     def __init__(self, policy: Replica) -> None:
         self.world, self.mesh, self.flops = policy.world, policy.mesh, Flops(policy.model)
-        self.peak = self.world.sum([peak_flops(self.world.device, policy.dtype)])[0]
+        with policy.model.products():
+            self.peak = self.world.sum([peak_flops(self.world.device, policy.dtype)])[0]
 
     def facts(self, examples: Iterable[Example], passes: int) -> dict[str, float]:
         """Of a step over all ranks: its time at the devices' peak rate, and any one's memory."""
@@ -96,7 +96,6 @@ def _pairs(length: int, window: int | None) -> int:
     return early * (early + 1) // 2 + (length - early) * early
 
 
-@functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A listed GPU's rating. For any other device, the best of a few timed matrix products."""
     on_gpu = device.type == "cuda"
@@ -105,7 +104,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         peak for model, peak in _PEAKS.items() if f"{model} " in f"{name} ".replace("-", " ")
     ]:
         return rated[0] * 1e12
-    size, times = 4096 if on_gpu else 384, []
+    size, times = 4096 if on_gpu else 1024 if dtype == torch.float32 else 384, []
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     for _ in range(5):
         started = time.perf_counter()

@@ -1,0 +1,55 @@
+"""Which of torch's two libraries does a CPU's fp32 matrix products."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+# In a narrower model, preparing a kernel for each new shape costs more than the kernel saves.
+LEAST_WIDTH = 256
+
+
+@contextmanager
+def quick_products(device: torch.device, width: int) -> Iterator[None]:
+    """Within this, an AMD processor with AVX-512 multiplies through oneDNN, still in fp32.
+
+    torch's default, MKL, leaves half of such a processor's rate unused. The only switch to oneDNN
+    is the one that permits bf16 inside a product, which oneDNN makes use of on AMX alone.
+    """
+    if device.type == "cpu" and width >= LEAST_WIDTH and _onednn_suits():
+        with _onednn():
+            yield
+    else:
+        yield
+
+
+@contextmanager
+def _onednn() -> Iterator[None]:
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@functools.cache
+def _onednn_suits() -> bool:
+    """Nothing is timed: the choice changes rounding, and a resumed run must round alike."""
+    on_amd = False
+    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
+        on_amd = "AuthenticAMD" in facts.read(200)
+    return on_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and _keeps_fp32()
+
+
+def _keeps_fp32() -> bool:
+    """Whether numbers that need all of fp32's bits come through products of each layout."""
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False), _onednn():
+        values = torch.full((LEAST_WIDTH, LEAST_WIDTH), 1 + 2**-23, device="cpu")
+        one = torch.eye(LEAST_WIDTH, device="cpu")
+        pairs = [(values, one), (one, values.T), (values.T, one), (values[:4], one.T)]
+        pairs.append((values.repeat(2, 1, 1), one.repeat(2, 1, 1)))
+        return all(bool((left @ right == values[0, 0]).all()) for left, right in pairs)

@@ -1,0 +1,73 @@
+"""The CPU's matrix products and heap."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tiny import gradients, hub_gradients, llama
+from trainworks.config.plan import Plan
+from trainworks.data.example import Example, Segment
+from trainworks.model import products
+from trainworks.model.families import read_spec
+from trainworks.model.products import LEAST_WIDTH, quick_products
+from trainworks.model.weights import load_weights
+from trainworks.parallel.replica import Replica
+from trainworks.parallel.world import World
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("shape", [(1, 576, 192), (8, 576, 1536), (700, 1536, 576), (384, 64, 999)])
+def test_quick_products_keep_fp32(shape):
+    rows, inner, columns = shape
+    torch.manual_seed(0)
+    left, right = torch.randn(2, rows, inner), torch.randn(2, columns, inner).mT
+    with quick_products(CPU, LEAST_WIDTH):
+        found = [left @ right, torch.stack([left[0] @ right[0], (right[1].T @ left[1].T).T])]
+    for product in found:  # bf16 would be 0.1 out, and TF32 0.01
+        assert_close(product.double(), left.double() @ right.double(), atol=5e-4, rtol=0)
+
+
+def test_products_that_round_are_noticed(monkeypatch):
+    assert products._keeps_fp32() or not products._onednn_suits()
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.matmul(a.half().float(), b))
+    assert not products._keeps_fp32()
+
+
+def test_a_wide_model_matches_transformers_and_leaves_torchs_settings_alone(tmp_path):
+    theirs = llama(hidden_size=LEAST_WIDTH, intermediate_size=320, initializer_range=0.05)
+    theirs.save_pretrained(tmp_path)
+    tokens = torch.randint(97, (1, 700), generator=torch.Generator().manual_seed(0))
+    policy = Replica(read_spec(tmp_path), Plan(), World())
+    load_weights(policy.allocate(), tmp_path)
+    with policy.model.products():
+        row = Example((Segment.of(tokens[0].numpy(), trained=True),))
+        policy.run([row], lambda scores, *_: -scores.logprobs.sum() / 699, summed=True)
+    assert torch.get_float32_matmul_precision() == "highest"
+    theirs(tokens, labels=tokens).loss.backward()
+    assert_close(gradients(policy.model), hub_gradients(theirs), atol=1e-6, rtol=1e-4)
+
+
+FAULTS = """
+import resource
+from trainworks.parallel.heap import keep_freed_memory
+keep_freed_memory()
+bytearray(2**26)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+bytearray(2**26)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_used_again_unless_the_user_has_set_up_malloc():
+    def faults(**variables):
+        call = [sys.executable, "-c", FAULTS]
+        return int(subprocess.run(call, env=os.environ | variables, capture_output=True).stdout)
+
+    assert faults() < 16 <= faults(MALLOC_MMAP_MAX_="65536")
