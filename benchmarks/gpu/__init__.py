@@ -1,0 +1,1 @@
+"""Trainworks against transformers on one CUDA device: python -m benchmarks.gpu"""

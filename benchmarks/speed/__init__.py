@@ -1,0 +1,1 @@
+"""Trainworks against its peers on a CPU: python -m benchmarks.speed DATA"""

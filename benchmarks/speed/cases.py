@@ -1,0 +1,118 @@
+"""What is timed, and its rows. Both sides get the same tokens."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainworks.config.data import DataConfig, Kind, TokenizerConfig
+from trainworks.data.prepare import prepare
+from trainworks.data.shards import Shard
+from trainworks.data.tokenizer import build_tokenizer
+
+LR, BETAS, EPS, CLIP, DPO_BETA = 1e-6, (0.9, 0.95), 1e-8, 1.0, 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    """`rows` is how many make a step, and `length` is a pretraining row's.
+
+    A prompt begins with `shots` worked examples.
+    """
+
+    title: str
+    work: str
+    peers: tuple[str, ...]
+    rows: int
+    shots: int = 0
+    length: int = 1024
+    group: int = 8
+    new_tokens: int = 64
+
+
+CASES = {
+    "pretrain": Case("Pretraining", "pretrain", ("Trainer", "LitGPT"), 2),
+    "sft": Case("SFT", "sft", ("TRL",), 8),
+    "dpo": Case("DPO", "dpo", ("TRL",), 2, shots=2),
+    "grpo": Case("GRPO", "grpo", ("TRL",), 1, shots=2),
+    "generation": Case("Generation", "generation", ("generate",), 1, shots=2),
+    "choice": Case("Multiple choice", "choice", ("lm-eval",), 32),
+    "dpo-short": Case("DPO, short prompts", "dpo", ("TRL",), 2),
+    "grpo-short": Case("GRPO, short prompts", "grpo", ("TRL",), 1),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A case with its files. `steps` includes the first, which warms up.
+
+    `stock` peers run without Trainworks' settings for the process.
+    """
+
+    case: Case
+    steps: int
+    model: Path
+    folder: Path
+    stock: bool = False
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.folder / "tokenizer"
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "rows.jsonl"
+
+    @property
+    def shards(self) -> Path:
+        return self.folder / "shards"
+
+    def rows(self) -> list[dict[str, Any]]:
+        return _read(self.file)
+
+    def examples(self) -> list[Any]:
+        shard = Shard(self.shards / "train")
+        return [shard[row] for row in range(self.steps * self.case.rows)]
+
+
+def make_job(case: Case, steps: int, model: Path, data: Path, root: Path, stock: bool) -> Job:
+    job = Job(case, steps, model, Path(tempfile.mkdtemp(dir=root)), stock)
+    build_tokenizer(TokenizerConfig(), model, None, job.tokenizer)
+    kind, rows = _rows(case, steps * case.rows, data)
+    job.file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if kind is not None:
+        config = DataConfig(data=str(job.file), max_length=case.length if kind == "text" else 4096)
+        prepare(config, kind, job.tokenizer, job.shards)
+    return job
+
+
+def digits(completions: list[str], **_: Any) -> list[float]:
+    """A reward that costs nothing, and differs within a group."""
+    return [sum(map(str.isdigit, text)) / (1 + len(text)) for text in completions]
+
+
+def _rows(case: Case, count: int, data: Path) -> tuple[Kind | None, list[dict[str, Any]]]:
+    if case.work == "pretrain":  # one long document, so every row is one full segment
+        text = (data / "shakespeare" / "plays.txt").read_text()
+        return "text", [{"text": text[: 8 * case.length * count]}]
+    problems = _read(data / "gsm8k" / "train.jsonl")
+    if case.work == "sft":
+        return "sft", [
+            {"prompt": p["question"], "completion": p["answer"]} for p in problems[:count]
+        ]
+    if case.work == "choice":  # the right number, among those of the next three problems
+        numbers = [problem["answer"].rpartition("#### ")[2] for problem in problems]
+        asked = (f"Question: {problem['question']}\nAnswer:" for problem in problems[:count])
+        return None, [{"context": c, "choices": numbers[at : at + 4]} for at, c in enumerate(asked)]
+    worked = "".join(f"{p['question']}\n{p['answer']}\n\n" for p in problems[: case.shots])
+    pairs = _read(data / "gsm8k" / "preferences.jsonl")[:count]
+    pairs = [pair | {"prompt": worked + pair["prompt"]} for pair in pairs]
+    if case.work == "dpo":
+        return "preference", pairs
+    return "prompts", [{"prompt": pair["prompt"]} for pair in pairs]
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    with path.open() as lines:
+        return [json.loads(line) for line in lines]

@@ -1,0 +1,114 @@
+"""Trainworks' side: the objects that its jobs run, with their default plan."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.speed.cases import BETAS, CLIP, DPO_BETA, EPS, LR, Job, digits
+from benchmarks.speed.turns import Turns
+from trainworks.config.alignment import DpoConfig, GrpoConfig
+from trainworks.config.evaluation import EvalConfig
+from trainworks.config.parse import parse
+from trainworks.config.plan import Plan
+from trainworks.config.training import PretrainConfig, SftConfig
+from trainworks.data.example import Example
+from trainworks.evaluate.items import Choice
+from trainworks.evaluate.likelihood import choices, continuations
+from trainworks.evaluate.subject import Subject
+from trainworks.generate.sampler import Sampler
+from trainworks.objectives.grpo import Grpo
+from trainworks.parallel.world import World, join
+from trainworks.plugins import REWARDS
+from trainworks.train.loop import Trainer
+from trainworks.train.run import Run
+from trainworks.train.speed import Flops
+
+CONFIGS = {"pretrain": PretrainConfig, "sft": SftConfig, "dpo": DpoConfig, "grpo": GrpoConfig}
+FORWARD = 1 / 3  # of the FLOPs of a forward and a backward pass
+
+
+def trainworks(job: Job, turns: Turns) -> None:
+    with join("cpu") as world:
+        {"generation": _generate, "choice": _choose}.get(job.case.work, _train)(job, turns, world)
+
+
+def settings(job: Job) -> dict[str, Any]:
+    case = job.case
+    own = {
+        "dpo": {"beta": DPO_BETA},
+        "grpo": {"group_size": case.group, "max_new_tokens": case.new_tokens, "temperature": 1.0}
+        | {"beta": 0, "rewards": ["digits"], "skip_uniform": False},
+    }
+    return own.get(case.work, {}) | {
+        "steps": job.steps,
+        "batch_size": case.rows,
+        "shuffle": False,
+        "optimizer": {"lr": LR, "betas": list(BETAS), "eps": EPS, "clip": CLIP, "weight_decay": 0},
+        "schedule": {"name": "constant", "warmup": 0},
+    }
+
+
+def _train(job: Job, turns: Turns, world: World) -> None:
+    REWARDS.register("digits")(digits)
+    reference = 0.0
+
+    def timed(_: str, score: Callable[[], Any]) -> Any:
+        nonlocal reference
+        started = time.perf_counter()
+        scores = score()
+        reference += time.perf_counter() - started
+        return scores
+
+    run = Run(
+        config=parse(CONFIGS[job.case.work], settings(job)),
+        plan=Plan(),
+        seed=0,
+        start=job.model,
+        data=job.shards,
+        tokenizer=job.tokenizer,
+        work=job.folder,
+        out=job.folder,
+    )
+    trainer, tokens = Trainer(run, world, timed), sum(example.size for example in job.examples())
+    if sampled := isinstance(trainer.objective, Grpo):  # every completion runs to its limit
+        rollouts = trainer.objective.rollouts
+        rollouts.sampler = replace(rollouts.sampler, stop_ids=())
+    for step in range(1, job.steps + 1):
+        line = trainer.step(step)
+        flops = line["mfu"] * line["seconds"] * trainer.speed.peak
+        turns.end(
+            [line["completion_length"]] if sampled else [line["loss"], line["grad_norm"]],
+            flops * (1 + FORWARD * (job.case.work in ("dpo", "grpo"))),
+            reference * line["tokens"] / tokens,
+        )
+
+
+def _generate(job: Job, turns: Turns, world: World) -> None:
+    """The first step is greedy, so that its tokens can be compared."""
+    model = _subject(job, world).replica.model
+    for step, example in enumerate(job.examples()):
+        prompt = example.segments[0].tokens
+        sampler = Sampler((), job.case.new_tokens, job.case.group, temperature=min(step, 1))
+        (group,) = sampler.sample(model, [prompt], [(step,)])
+        tokens = [completion.tokens for completion in group]
+        flops = FORWARD * Flops(model)([Example.group(prompt, tokens)])
+        turns.end(list(map(len, tokens)) if step else tokens[0], flops)
+
+
+def _choose(job: Job, turns: Turns, world: World) -> None:
+    subject, size = _subject(job, world), job.case.rows
+    items = [Choice(row["context"], row["choices"], 0) for row in job.rows()]
+    parts = [items[start : start + size] for start in range(0, len(items), size)]
+    count = Flops(subject.replica.model)
+    costs = [
+        count(continuations(subject, i.context, [f" {c}" for c in i.choices])[0] for i in part)
+        for part in parts
+    ]
+    for part, cost in zip(parts, costs, strict=True):
+        rows = choices(subject, part, []).tables["choices"]
+        turns.end([logprob for row in rows for logprob in row["logprobs"]], FORWARD * cost)
+
+
+def _subject(job: Job, world: World) -> Subject:
+    return Subject(job.model, job.tokenizer, EvalConfig(), Plan(), world, 0)

@@ -1,0 +1,203 @@
+"""The peers' sides, each with its fastest settings that keep fp32.
+
+They also get Trainworks' matrix products and malloc settings, which none takes by itself.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from benchmarks.speed.cases import BETAS, CLIP, DPO_BETA, EPS, LR, Job, digits
+from benchmarks.speed.turns import Turns
+from trainworks.model.products import quick_products
+from trainworks.parallel.heap import keep_freed_memory
+
+
+def tuned(side: Callable[[Job, Turns], None]) -> Callable[[Job, Turns], None]:
+    @functools.wraps(side)
+    def run(job: Job, turns: Turns) -> None:
+        width = json.loads((job.model / "config.json").read_text())["hidden_size"]
+        if job.stock:
+            return side(job, turns)
+        keep_freed_memory()
+        with quick_products(torch.device("cpu"), width):
+            side(job, turns)
+
+    return run
+
+
+class _Reporter(TrainerCallback):
+    def __init__(self, turns: Turns, *names: str) -> None:
+        self.turns, self.names = turns, names
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self.turns.end([float(logs[name]) for name in self.names])
+
+
+def _model(job: Job) -> Any:
+    return AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+
+
+def _arguments(job: Job, **own: Any) -> dict[str, Any]:
+    return {
+        "output_dir": str(job.folder / "peer"),
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.case.rows,
+        "train_sampling_strategy": "sequential",
+        "optim": "adamw_torch_fused",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "adam_beta1": BETAS[0],
+        "adam_beta2": BETAS[1],
+        "adam_epsilon": EPS,
+        "max_grad_norm": CLIP,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    } | own
+
+
+def _labelled(job: Job) -> Any:
+    from datasets import Dataset
+
+    rows = []
+    for (segment,) in (example.segments for example in job.examples()):
+        ids = segment.tokens.tolist()
+        labels = [token if on else -100 for token, on in zip(ids, segment.trained, strict=True)]
+        rows.append({"input_ids": ids, "labels": labels})
+    return Dataset.from_list(rows)
+
+
+@tuned
+def trainer(job: Job, turns: Turns) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    arguments, reporter = (
+        TrainingArguments(**_arguments(job)),
+        _Reporter(turns, "loss", "grad_norm"),
+    )
+    Trainer(_model(job), arguments, train_dataset=_labelled(job), callbacks=[reporter]).train()
+
+
+@tuned
+def litgpt(job: Job, turns: Turns) -> None:
+    """Its compiled model and its loss, in a bare loop: `litgpt pretrain` can't be given rows."""
+    from litgpt import GPT, Config
+    from litgpt.scripts.convert_hf_checkpoint import copy_weights_hf_llama
+    from litgpt.utils import chunked_cross_entropy
+
+    source, weights = _model(job), {}
+    config = Config.from_name("SmolLM2-135M-Instruct", block_size=job.case.length)
+    copy_weights_hf_llama(config, {}, weights, source.state_dict())
+    model = GPT(config)
+    model.load_state_dict(weights)
+    model.transformer.wte.weight = model.lm_head.weight
+    del source, weights
+    compiled = torch.compile(model)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, BETAS, EPS, weight_decay=0, fused=True)
+    for tokens in torch.tensor(list(_labelled(job)["input_ids"])).split(job.case.rows):
+        loss = chunked_cross_entropy(compiled(tokens[:, :-1].contiguous()), tokens[:, 1:])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.end([loss.item(), norm.item()])
+
+
+@tuned
+def trl(job: Job, turns: Turns) -> None:
+    made = _trl_trainer(job)
+    names = ("completions/mean_length",) if job.case.work == "grpo" else ("loss", "grad_norm")
+    made.add_callback(_Reporter(turns, *names))
+    made.train()
+
+
+@tuned
+def trl_script(job: Job, turns: Turns) -> None:
+    """All of its steps, and saving the model, as one turn."""
+    made = _trl_trainer(job)
+    made.train()
+    made.save_model()
+    turns.end([line["loss"] for line in made.state.log_history if "loss" in line])
+
+
+def _trl_trainer(job: Job) -> Any:
+    make = {"sft": _sft, "dpo": _dpo, "grpo": _grpo}[job.case.work]
+    return make(job, AutoTokenizer.from_pretrained(job.model))
+
+
+def _sft(job: Job, tokenizer: Any) -> Any:
+    from trl import SFTConfig, SFTTrainer
+
+    config = SFTConfig(**_arguments(job, padding_free=True, max_length=None))
+    return SFTTrainer(_model(job), config, train_dataset=_labelled(job), processing_class=tokenizer)
+
+
+def _dpo(job: Job, tokenizer: Any) -> Any:
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    class Tokenized(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    names = ("prompt_ids", "chosen_ids", "rejected_ids")
+    pairs = ((segment.tokens.tolist() for segment in pair.segments) for pair in job.examples())
+    rows = Dataset.from_list([dict(zip(names, pair, strict=True)) for pair in pairs])
+    # It has no padding_free. A pair at a time pads least, and is faster than the whole step.
+    passes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": job.case.rows}
+    config = DPOConfig(**_arguments(job, beta=DPO_BETA, **passes))
+    return Tokenized(
+        _model(job), _model(job), config, train_dataset=rows, processing_class=tokenizer
+    )
+
+
+def _grpo(job: Job, tokenizer: Any) -> Any:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    case, prompts = job.case, (example.segments[0].tokens for example in job.examples())
+    rows = Dataset.from_list([{"prompt": tokenizer.decode(prompt)} for prompt in prompts])
+    own = {"per_device_train_batch_size": case.rows * case.group, "num_generations": case.group}
+    own |= {"max_completion_length": case.new_tokens, "beta": 0, "shuffle_dataset": False}
+    own |= {"generation_kwargs": {"min_new_tokens": case.new_tokens}}
+    config = GRPOConfig(**_arguments(job, **own))
+    return GRPOTrainer(_model(job), digits, config, train_dataset=rows, processing_class=tokenizer)
+
+
+@tuned
+def generate(job: Job, turns: Turns) -> None:
+    model, case = _model(job), job.case
+    model.generation_config.eos_token_id = None
+    for step, example in enumerate(job.examples()):
+        prompts = torch.tensor([example.segments[0].tokens.tolist()] * case.group)
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0} if step else {}
+        with torch.inference_mode():
+            written = model.generate(prompts, max_new_tokens=case.new_tokens, **sampling)
+        tokens = written[:, prompts.shape[1] :].tolist()
+        turns.end(list(map(len, tokens)) if step else tokens[0])
+
+
+@tuned
+def lm_eval(job: Job, turns: Turns) -> None:
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    model = HFLM(str(job.model), device="cpu", dtype="float32", batch_size=16)
+    rows, size = job.rows(), job.case.rows
+    for start in range(0, len(rows), size):
+        requests = [
+            Instance("loglikelihood", row, (row["context"], f" {choice}"), index)
+            for row in rows[start : start + size]
+            for index, choice in enumerate(row["choices"])
+        ]
+        turns.end([logprob for logprob, _ in model.loglikelihood(requests, disable_tqdm=True)])
