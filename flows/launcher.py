@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from trainworks.config.launcher import LauncherConfig, Request
 from trainworks.errors import UserError
+from trainworks.memory.host import KEEP_HEAP
 from trainworks.store.artifacts import Store
 from trainworks.store.runs import try_lock
 
@@ -81,7 +82,9 @@ PYTHON = f"{shlex.quote(sys.executable)} -P"
 
 def shell_setup(code: str, request: Request, variables: dict[str, object]) -> list[str]:
     """The lines before a job's Python: ours, the user's, and then the frozen code's path."""
+    heap = f'export GLIBC_TUNABLES={KEEP_HEAP}"${{GLIBC_TUNABLES:+:$GLIBC_TUNABLES}}"'
     return [
+        *([heap] if request.runs_model and not request.gpus_per_node else []),
         *(f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()),
         *(request.resources.setup or ()),
         f'export PYTHONPATH={shlex.quote(code)}"${{PYTHONPATH:+:$PYTHONPATH}}"',

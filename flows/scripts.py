@@ -1,9 +1,9 @@
 """Launch scripts for schedulers that Trainworks doesn't drive, and for plain torchrun."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
-from trainworks.config.launcher import Request
 from trainworks.errors import UserError
 from trainworks.flows.ensure import identify, new_job
 from trainworks.flows.launcher import PYTHON, shell_setup
@@ -18,7 +18,7 @@ _NODE_RANK = "${NODE_RANK:-${PBS_NODENUM:-${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${
 def write_scripts(stage: Stage, run: Run, nodes: int | None, folder: Path) -> list[Path]:
     """A script for each node. The job that they run publishes to the store like any other."""
     request = stage.request(run.config)
-    request = Request(request.resources, request.ranks, nodes or request.nodes)
+    request = replace(request, nodes=nodes or request.nodes)
     if request.ranks % request.nodes:
         raise UserError(
             f"{request.ranks} rank(s) don't spread evenly over {request.nodes} nodes. "

@@ -1,7 +1,6 @@
 """Trainworks against its peers on a CPU. docs/performance.md has the method."""
 
 import argparse
-import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,6 @@ def main() -> None:
     for name in ("gsm8k/train.jsonl", "gsm8k/preferences.jsonl", "shakespeare/plays.txt"):
         if not (options.data / name).is_file():
             parser.error(f"{options.data / name} is missing.")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     # Each side's process imports this module again, and should load no more than it needs.
     from benchmarks.speed import tables

@@ -1,6 +1,6 @@
 """The peers' sides, each with its fastest settings that keep fp32.
 
-They also get Trainworks' matrix products and malloc settings, which none takes by itself.
+Unless they are stock, they also get Trainworks' matrix products and heap.
 """
 
 import functools
@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from benchmarks.speed.cases import BETAS, CLIP, DPO_BETA, EPS, LR, Job, digits
 from benchmarks.speed.turns import Turns
 from trainworks.model.products import quick_products
-from trainworks.parallel.heap import keep_freed_memory
 
 
 def tuned(side: Callable[[Job, Turns], None]) -> Callable[[Job, Turns], None]:
@@ -23,7 +22,6 @@ def tuned(side: Callable[[Job, Turns], None]) -> Callable[[Job, Turns], None]:
         width = json.loads((job.model / "config.json").read_text())["hidden_size"]
         if job.stock:
             return side(job, turns)
-        keep_freed_memory()
         with quick_products(torch.device("cpu"), width):
             side(job, turns)
 

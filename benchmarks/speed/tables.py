@@ -95,7 +95,7 @@ def whole_command(job: Job) -> None:
 
 
 def scaling(make: Callable[[Case, int], Job]) -> None:
-    """Trainworks alone. Memory is counted above that of a step with almost no tokens."""
+    """Trainworks alone."""
 
     def steps(case: Case, count: int) -> list[Step]:
         return _in_turns(make(case, count), [OURS])[0][0]
@@ -105,12 +105,11 @@ def scaling(make: Callable[[Case, int], Job]) -> None:
             [sum(getattr(step, name) for step in part[1:]) for part in (small, large)]
             for name in ("flops", "seconds")
         )
-        sizes = [part[-1].resident - floor for part in (small, large)]
-        row(title, *(f"{b / a:.1f}" for a, b in (flops, seconds, sizes)))
+        sizes = " to ".join(f"{part[-1].resident / 2**30:.1f}" for part in (small, large))
+        row(title, *(f"{b / a:.1f}" for a, b in (flops, seconds)), sizes)
 
     row_of, group_of = replace(CASES["pretrain"], rows=1), CASES["grpo"]
-    floor = steps(replace(row_of, length=8), 2)[-1].resident
-    header("Ten times the", "FLOPs", "Time", f"Memory above {floor / 2**30:.1f} GiB")
+    header("Ten times the", "Times the FLOPs", "Times the time", "GiB")
     lengths = (steps(replace(row_of, length=length), 2) for length in (512, 5120))
     compare("Length of a pretraining row, 512 to 5,120", *lengths)
     groups = (steps(replace(group_of, group=group), 2) for group in (4, 40))

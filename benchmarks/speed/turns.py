@@ -7,12 +7,15 @@ import importlib
 import multiprocessing
 import os
 import resource
+import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
+from unittest.mock import patch
 
 from benchmarks.speed.cases import Job
+from trainworks.memory.host import KEEP_HEAP
 
 
 class Step(NamedTuple):
@@ -34,7 +37,13 @@ class Turns:
         """`earlier` is the time of work that was done for this step before the first."""
         seconds = time.perf_counter() - self.started + earlier
         self.line.send(Step(seconds, list(values), flops, _resident()))
-        self.line.recv()
+        self.wait()
+
+    def wait(self) -> None:
+        try:
+            self.line.recv()
+        except EOFError:
+            sys.exit()
         self.started = time.perf_counter()
 
 
@@ -46,7 +55,9 @@ class Side:
         context = multiprocessing.get_context("spawn")
         self.line, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(function, job, theirs, str(self.log)))
-        self.process.start()
+        kept = function.startswith("ours:") or not job.stock
+        with patch.dict(os.environ, {"GLIBC_TUNABLES": KEEP_HEAP} if kept else {}):
+            self.process.start()
         self.steps: list[Step] = []
 
     def step(self) -> None:
@@ -59,6 +70,8 @@ class Side:
             raise SystemExit(f"{self.function} {cause}") from None
 
     def close(self) -> None:
+        self.line.close()
+        self.process.join(30)
         self.process.kill()
         self.process.join()
 
@@ -67,9 +80,9 @@ def _serve(function: str, job: Job, line: Connection, log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    line.recv()
+    (turns := Turns(line)).wait()
     module, _, name = function.partition(":")
-    getattr(importlib.import_module(f"benchmarks.speed.{module}"), name)(job, Turns(line))
+    getattr(importlib.import_module(f"benchmarks.speed.{module}"), name)(job, turns)
 
 
 def _resident() -> int:

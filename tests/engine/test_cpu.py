@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import subprocess
 import sys
 
@@ -10,14 +11,17 @@ import torch
 from torch.testing import assert_close
 
 from tiny import gradients, hub_gradients, llama
+from trainworks.config.compose import compose
 from trainworks.config.plan import Plan
 from trainworks.data.example import Example, Segment
+from trainworks.flows.launcher import shell_setup
 from trainworks.model import products
 from trainworks.model.families import read_spec
 from trainworks.model.products import LEAST_WIDTH, quick_products
 from trainworks.model.weights import load_weights
 from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
+from trainworks.stages.graph import STAGES
 
 CPU = torch.device("cpu")
 
@@ -55,8 +59,6 @@ def test_a_wide_model_matches_transformers_and_leaves_torchs_settings_alone(tmp_
 
 FAULTS = """
 import resource
-from trainworks.parallel.heap import keep_freed_memory
-keep_freed_memory()
 bytearray(2**26)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 bytearray(2**26)
@@ -65,9 +67,14 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_freed_memory_is_used_again_unless_the_user_has_set_up_malloc():
-    def faults(**variables):
-        call = [sys.executable, "-c", FAULTS]
-        return int(subprocess.run(call, env=os.environ | variables, capture_output=True).stdout)
+def test_only_a_job_that_runs_a_model_on_cpus_keeps_its_heap_and_the_users_setting_wins():
+    def keeps(request, tunables=""):
+        lines = [*shell_setup("code", request, {}), shlex.join([sys.executable, "-c", FAULTS])]
+        environment = os.environ | {"GLIBC_TUNABLES": tunables}
+        return int(subprocess.check_output("\n".join(lines), shell=True, env=environment)) < 16
 
-    assert faults() < 16 <= faults(MALLOC_MMAP_MAX_="65536")
+    config = compose(["launcher.gpus_per_node=0"])
+    kept = {name for name, stage in STAGES.items() if keeps(stage.request(config))}
+    assert kept == {"pretrain", "sft", "dpo", "grpo", "eval"}
+    assert not keeps(config.request("sft"), "glibc.malloc.mmap_max=65536")
+    assert not keeps(compose(["launcher.gpus_per_node=1"]).request("sft"))

@@ -6,6 +6,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
+# For $GLIBC_TUNABLES, where tensors are on the CPU. With the first two, a step reuses the memory of
+# the one before, and its pages don't fault and get zeroed again. The last two let a freed tensor
+# join the slivers that aligning it left over: without them, such a heap grows with every step.
+KEEP_HEAP = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+)
+
 
 def cores() -> int:
     """The cores that this process may use, within any container's quota."""

@@ -1,6 +1,7 @@
 """Which of torch's two libraries does a CPU's fp32 matrix products."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,7 +43,11 @@ def _onednn_suits() -> bool:
     on_amd = False
     with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
         on_amd = "AuthenticAMD" in facts.read(200)
-    return on_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and _keeps_fp32()
+    if not on_amd or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    # Each step brings new shapes, and each shape's kernel takes a third of a MiB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+    return _keeps_fp32()
 
 
 def _keeps_fp32() -> bool:

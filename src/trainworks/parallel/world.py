@@ -13,7 +13,6 @@ from torch._C._distributed_c10d import FileStore
 
 from trainworks.config.plan import Device
 from trainworks.errors import UserError
-from trainworks.parallel.heap import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -67,8 +66,6 @@ def join(device: Device) -> Iterator[World]:
     """
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     world = World(rank, size, _own_device(device))
-    if device == "cpu":
-        keep_freed_memory()
     if size == 1:
         yield world
         return
