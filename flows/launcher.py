@@ -84,7 +84,7 @@ def shell_setup(code: str, request: Request, variables: dict[str, object]) -> li
     """The lines before a job's Python: ours, the user's, and then the frozen code's path."""
     heap = f'export GLIBC_TUNABLES={KEEP_HEAP}"${{GLIBC_TUNABLES:+:$GLIBC_TUNABLES}}"'
     return [
-        *([heap] if request.runs_model and not request.gpus_per_node else []),
+        *([heap] if request.computes and not request.gpus_per_node else []),
         *(f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()),
         *(request.resources.setup or ()),
         f'export PYTHONPATH={shlex.quote(code)}"${{PYTHONPATH:+:$PYTHONPATH}}"',

@@ -84,7 +84,7 @@ class Eval(Stage):
         nodes = -(-ranks // (resources.gpus_per_node or ranks)) if on_slurm else 1
         if ranks % nodes:
             raise ConfigError("eval.ranks", f"{ranks} don't spread evenly over {nodes} nodes.")
-        return Request(resources, ranks, nodes, runs_model=True)
+        return Request(resources, ranks, nodes, computes=True)
 
     def run(self, job: Job) -> dict[str, Any]:
         from trainworks.evaluate.subject import Subject

@@ -17,6 +17,7 @@ from benchmarks.report import header, row, spread
 
 _CASE_SECONDS = {"pretrain": 170}  # what a case is allowed, to compile too
 _OTHER_SECONDS = 30
+_DISAGREE = "disagrees"
 
 
 class Timing(NamedTuple):
@@ -47,10 +48,14 @@ def main() -> None:
         *("Work", "Tokens/s", "Share of the product rate", "Speed-up", "GiB", "The baseline's"),
         *("Settings", "The baseline's"),
     )
+    agreed = True
     for case in (CASES[name].tiny() if options.tiny else CASES[name] for name in options.only):
         late = time.monotonic() + _CASE_SECONDS.get(case.work, _OTHER_SECONDS) > deadline
         cells = ["no time left"] if late else _compare(case, device, 1 + options.steps, rate)
         row(f"{case.title}, {case.model}", *cells)
+        agreed &= cells[0] != _DISAGREE
+    if not agreed:
+        raise SystemExit("The two sides' losses disagree.")
 
 
 def _compare(case: Case, device: torch.device, steps: int, rate: float) -> list[str]:
@@ -69,7 +74,7 @@ def _compare(case: Case, device: torch.device, steps: int, rate: float) -> list[
         return [*cells, "", size, "doesn't fit", ours.settings, ""]
     pairs, tolerance = zip(ours.values, theirs.values, strict=True), 0.05 if on_gpu else 1e-4
     if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
-        raise SystemExit(f"{case.title}: the sides disagree.\n{ours.values}\n{theirs.values}")
+        return [_DISAGREE, f"{ours.values} against {theirs.values}"]
     ratios = [b / a for a, b in zip(ours.seconds, theirs.seconds, strict=True)]
     return [
         *cells,

@@ -17,6 +17,7 @@ from trainworks.generate.sampler import Sampler
 from trainworks.memory.estimator import estimate
 from trainworks.memory.machine import Machine, visible_gpu
 from trainworks.memory.workload import Workload, blank_tokenizer
+from trainworks.model.layout import skeleton
 from trainworks.objectives.objective import Setting
 from trainworks.parallel.replica import Replica
 from trainworks.parallel.world import World
@@ -46,7 +47,7 @@ class Ours:
         self.policy = Replica(case.spec, plan, World(device=device), frozen=config is None)
         for name, weight in self.policy.allocate().named_parameters():
             weight.data.copy_(random_weight(name, weight.shape, case.spec.init_std, device))
-        self.count = Flops(self.policy.model)
+        self.count = Flops(skeleton(case.spec))
         if config is not None:
             setting = Setting(self.policy, blank_tokenizer(), Path(), 0, lambda _, make: make())
             self.objective = OBJECTIVES[type(config)](config, setting)
@@ -79,11 +80,11 @@ class Ours:
         sampler = Sampler((), self.case.reply, GROUP, temperature=1.0)
         drawn = sampler.sample(self.policy.model, prompts, [(step, n) for n in range(len(prompts))])
         groups = list(map(Example.group, prompts, ([c.tokens for c in group] for group in drawn)))
-        return sum(group.targets for group in groups), groups, 1 / 4
+        return sum(group.targets for group in groups), groups, 1 / 3
 
     def _choose(self, _: int, examples: list[Example]) -> tuple[float, list[Example], float]:
         total = sum(float(logprobs.sum()) for logprobs in self.policy.score(examples))
-        return -total / sum(example.targets for example in examples), examples, 1 / 4
+        return -total / sum(example.targets for example in examples), examples, 1 / 3
 
 
 class _Rows(list[Example]):

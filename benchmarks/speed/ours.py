@@ -17,6 +17,7 @@ from trainworks.evaluate.items import Choice
 from trainworks.evaluate.likelihood import choices, continuations
 from trainworks.evaluate.subject import Subject
 from trainworks.generate.sampler import Sampler
+from trainworks.model.layout import skeleton
 from trainworks.objectives.grpo import Grpo
 from trainworks.parallel.world import World, join
 from trainworks.plugins import REWARDS
@@ -25,7 +26,7 @@ from trainworks.train.run import Run
 from trainworks.train.speed import Flops
 
 CONFIGS = {"pretrain": PretrainConfig, "sft": SftConfig, "dpo": DpoConfig, "grpo": GrpoConfig}
-FORWARD = 1 / 3  # of the FLOPs of a forward and a backward pass
+FORWARD = 1 / 3  # of the FLOPs of a forward and a backward pass that trains every weight
 
 
 def trainworks(job: Job, turns: Turns) -> None:
@@ -87,12 +88,13 @@ def _train(job: Job, turns: Turns, world: World) -> None:
 def _generate(job: Job, turns: Turns, world: World) -> None:
     """The first step is greedy, so that its tokens can be compared."""
     model = _subject(job, world).replica.model
+    count = Flops(skeleton(model.spec))
     for step, example in enumerate(job.examples()):
         prompt = example.segments[0].tokens
         sampler = Sampler((), job.case.new_tokens, job.case.group, temperature=min(step, 1))
         (group,) = sampler.sample(model, [prompt], [(step,)])
         tokens = [completion.tokens for completion in group]
-        flops = FORWARD * Flops(model)([Example.group(prompt, tokens)])
+        flops = FORWARD * count([Example.group(prompt, tokens)])
         turns.end(list(map(len, tokens)) if step else tokens[0], flops)
 
 
@@ -100,7 +102,7 @@ def _choose(job: Job, turns: Turns, world: World) -> None:
     subject, size = _subject(job, world), job.case.rows
     items = [Choice(row["context"], row["choices"], 0) for row in job.rows()]
     parts = [items[start : start + size] for start in range(0, len(items), size)]
-    count = Flops(subject.replica.model)
+    count = Flops(skeleton(subject.spec))
     costs = [
         count(continuations(subject, i.context, [f" {c}" for c in i.choices])[0] for i in part)
         for part in parts

@@ -178,9 +178,11 @@ def generate(job: Job, turns: Turns) -> None:
     model.generation_config.eos_token_id = None
     for step, example in enumerate(job.examples()):
         prompts = torch.tensor([example.segments[0].tokens.tolist()] * case.group)
-        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0} if step else {}
+        options = {"do_sample": True, "temperature": 1.0, "top_k": 0} if step else {}
+        # Without a mask it would hide the prompt's end-of-turn tokens, which double as padding.
+        options["attention_mask"] = torch.ones_like(prompts)
         with torch.inference_mode():
-            written = model.generate(prompts, max_new_tokens=case.new_tokens, **sampling)
+            written = model.generate(prompts, max_new_tokens=case.new_tokens, **options)
         tokens = written[:, prompts.shape[1] :].tolist()
         turns.end(list(map(len, tokens)) if step else tokens[0])
 

@@ -98,14 +98,14 @@ class Companion(Section):
 class Request:
     """One job's shape: a task per rank, each with its GPUs unless `gpus_per_node` is 0.
 
-    A job that `runs_model` trains or evaluates.
+    A job that `computes` runs a model.
     """
 
     resources: Resources
     ranks: int = 1
     nodes: int = 1
     gpus_per_rank: int = 1
-    runs_model: bool = False
+    computes: bool = False
 
     @property
     def ranks_per_node(self) -> int:

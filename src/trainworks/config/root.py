@@ -149,4 +149,4 @@ class Config(Section):
                 f"{ranks} ranks don't spread evenly over {nodes} node(s){gpus}. "
                 "Change it, launcher.nodes or launcher.gpus_per_node.",
             )
-        return Request(resources, ranks, nodes, runs_model=True)
+        return Request(resources, ranks, nodes, computes=True)

@@ -1,5 +1,6 @@
 """Time, arithmetic and memory of a step. Nothing here waits for the device."""
 
+import functools
 import resource
 import sys
 import time
@@ -12,6 +13,7 @@ import torch
 
 from trainworks.data.example import Example
 from trainworks.model.decoder import Decoder
+from trainworks.model.products import LEAST_WIDTH, quick_products
 from trainworks.parallel.replica import Replica
 
 # Dense bf16 TFLOP/s, by the makers' data sheets. The first entry that a GPU's name contains counts.
@@ -77,8 +79,7 @@ class Flops:
 class Speed:
     def __init__(self, policy: Replica) -> None:
         self.world, self.mesh, self.flops = policy.world, policy.mesh, Flops(policy.model)
-        with policy.model.products():
-            self.peak = self.world.sum([peak_flops(self.world.device, policy.dtype)])[0]
+        self.peak = self.world.sum([peak_flops(self.world.device, policy.dtype)])[0]
 
     def facts(self, examples: Iterable[Example], passes: int) -> dict[str, float]:
         """Of a step over all ranks: its time at the devices' peak rate, and any one's memory."""
@@ -96,6 +97,7 @@ def _pairs(length: int, window: int | None) -> int:
     return early * (early + 1) // 2 + (length - early) * early
 
 
+@functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A listed GPU's rating. For any other device, the best of a few timed matrix products."""
     on_gpu = device.type == "cuda"
@@ -108,7 +110,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     for _ in range(5):
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        with quick_products(device, LEAST_WIDTH):
+            (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 
