@@ -179,9 +179,7 @@ class _SummedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows = ctx.saved_tensors
-        factor, weight = (
-            -grad[0] / ctx.temperature,
-            None if weight is None else weight.to(ctx.dtype),
-        )
+        factor = -grad[0] / ctx.temperature
+        weight = None if weight is None else weight.to(ctx.dtype)  # before a copy is made of it
         scaled = (None if part is None else part * factor for part in (hidden, weight, bias, rows))
         return *scaled, *(None,) * 4

@@ -18,7 +18,7 @@ def quick_products(device: torch.device, width: int) -> Iterator[None]:
     """Within this, an AMD processor with AVX-512 multiplies through oneDNN, still in fp32.
 
     torch's default, MKL, leaves half of such a processor's rate unused. The only switch to oneDNN
-    is the one that permits bf16 inside a product, which oneDNN makes use of on AMX alone.
+    also permits bf16 inside a product, so a check first shows that none is used.
     """
     if device.type == "cpu" and width >= LEAST_WIDTH and _onednn_suits():
         with _onednn():
