@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,7 +59,13 @@ class LocalLauncher(Launcher):
             stderr_to_stdout=True,
             setup=setup,
         )
-        return executor.submit(*call).job_id
+        job_id = executor.submit(*call).job_id
+        # A new process has no command line for a moment, in which `status` would take it for dead.
+        with suppress(psutil.Error):
+            shell = psutil.Process(int(job_id))
+            while not shell.cmdline() and shell.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.005)
+        return job_id
 
     def status(self, work: Path, *, fresh: bool = False) -> Status | None:
         processes = _processes(work)

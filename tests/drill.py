@@ -109,8 +109,7 @@ class Drill:
 
     def ranks(self):
         if self.on_slurm:
-            for job in self.user.shell("squeue", "-h", "-t", "PD", "-o", "%i").stdout.split():
-                self.user.shell("scontrol", "update", f"jobid={job}", "StartTime=now", check=False)
+            self.user.hurry()
         found = []
         for rank in self.user.ranks():
             with suppress(psutil.Error, IndexError):

@@ -137,6 +137,13 @@ class Workspace:
     def ranks(self):
         return [p for p in self.processes("submitit.core._submit") if "python" in p.name()]
 
+    def hurry(self):
+        """Slurm holds a requeued job back for minutes, and kills one started within a second."""
+        pending = self.shell("squeue", "-h", "-t", "PD", "-o", "%i").stdout.split()
+        time.sleep(1.1 if pending else 0)
+        for job in pending:
+            self.shell("scontrol", "update", f"jobid={job}", "StartTime=now", check=False)
+
     def mlflow(self):
         from mlflow import MlflowClient
 

@@ -56,10 +56,8 @@ def squeue(lab, states="PD,R,CG", name=""):
 
 
 def hurry(lab):
-    """Slurm holds a requeued job back for minutes."""
     time.sleep(0.2)
-    for job in squeue(lab, "PD"):
-        lab.shell("scontrol", "update", f"jobid={job['id']}", "StartTime=now", check=False)
+    lab.hurry()
 
 
 def finished(lab):
