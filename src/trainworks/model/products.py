@@ -17,7 +17,7 @@ LEAST_WIDTH = 256
 def quick_products(device: torch.device, width: int) -> Iterator[None]:
     """Within this, an AMD processor with AVX-512 multiplies through oneDNN, still in fp32.
 
-    torch's default, MKL, leaves half of such a processor's rate unused. The only switch to oneDNN
+    torch's default, MKL, leaves much of such a processor's rate unused. The only switch to oneDNN
     also permits bf16 inside a product, so a check first shows that none is used.
     """
     if device.type == "cpu" and width >= LEAST_WIDTH and _onednn_suits():
