@@ -15,12 +15,16 @@ from trainworks.train.loop import Trainer
 from trainworks.train.metrics import TIMINGS, read_metrics
 
 SCRATCH = ModelSpec(vocab_size=291, layers=2, hidden_size=16, mlp_size=24, heads=2, kv_heads=1)
+# Rounding can move a draw to the next token, and few candidates make that rare. Rewards must
+# differ in every step, or the gradient is only rounding, which Adam magnifies.
+SAMPLING = {"top_k": 4, "rewards": [{"name": "keyword", "options": {"words": list("aeiot123")}}]}
 
 
 def make(tiny, stage, folder, plan=None, **settings):
     # With 10 rows, batches of 3 end an epoch on one row, which leaves a second rank none.
     start = SCRATCH if stage == "pretrain" else None
-    return tiny.run(stage, folder, plan, start, **{"steps": 5, "batch_size": 3} | settings)
+    defaults = {"steps": 5, "batch_size": 3} | (SAMPLING if stage == "grpo" else {})
+    return tiny.run(stage, folder, plan, start, **defaults | settings)
 
 
 def curve(run):
@@ -39,7 +43,7 @@ def assert_same_training(run, expected, tolerance):
 def straight(tiny, tmp_path_factory):
     runs = {stage: make(tiny, stage, tmp_path_factory.mktemp(stage)) for stage in CONFIGS}
     for run in runs.values():
-        assert max(line["grad_norm"] for line in train(run)) > 0.01
+        assert min(line["grad_norm"] for line in train(run)) > 0.01
     return runs
 
 
