@@ -15,6 +15,7 @@ from trainworks.config.compose import compose
 from trainworks.config.plan import Plan
 from trainworks.data.example import Example, Segment
 from trainworks.flows.launcher import shell_setup
+from trainworks.generate.sampler import Sampler
 from trainworks.model import products
 from trainworks.model.families import read_spec
 from trainworks.model.products import LEAST_WIDTH, quick_products
@@ -55,6 +56,24 @@ def test_a_wide_model_matches_transformers_and_leaves_torchs_settings_alone(tmp_
     assert torch.get_float32_matmul_precision() == "highest"
     theirs(tokens, labels=tokens).loss.backward()
     assert_close(gradients(policy.model), hub_gradients(theirs), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_decoding_with_the_weights_first_matches_transformers(tmp_path, monkeypatch, bias):
+    monkeypatch.setattr(products, "_on_amd", lambda: True)
+    monkeypatch.setattr(products, "_onednn_suits", lambda: False)
+    theirs = llama(hidden_size=LEAST_WIDTH, initializer_range=0.05, attention_bias=bias)
+    theirs.save_pretrained(tmp_path)
+    policy = Replica(read_spec(tmp_path), Plan(), World())
+    load_weights(policy.allocate(), tmp_path)
+    model, prompt = policy.gathered(), torch.arange(20)
+    with model.decoding():
+        assert products._weights_first.get()
+    (group,) = Sampler((), 6, group=3, temperature=1).sample(model, [prompt.numpy()], [(0,)])
+    for completion in group:
+        tokens = torch.tensor(completion.tokens)
+        logprobs = theirs(torch.cat([prompt, tokens])[None]).logits[0, 19:-1].log_softmax(1)
+        assert completion.logprobs == pytest.approx(logprobs[range(6), tokens].tolist(), abs=1e-5)
 
 
 FAULTS = """

@@ -201,7 +201,8 @@ class Sampler:
         cache.extend(tables := [one.table for one in live])
         attend = NextToken(cache, tables)
         tokens = attend.positions.new_tensor([one.completion.tokens[-1] for one in live])
-        return model.logits(model.hidden(tokens, attend.positions, attend))
+        with model.decoding():
+            return model.logits(model.hidden(tokens, attend.positions, attend))
 
     @torch.no_grad()
     def rehearse(self, model: Decoder, prompts: Sequence[Tokens]) -> None:

@@ -10,6 +10,7 @@ from trainworks.model.lora import LoraLinear
 from trainworks.model.mlp import build_mlp
 from trainworks.model.moe import Moe, Segments
 from trainworks.model.norms import build_norm
+from trainworks.model.products import Linear
 from trainworks.model.rotary import Rotary
 
 
@@ -34,12 +35,12 @@ class Attention(nn.Module):
         self.rule = Rule(layer.window, spec.attention_cap)
         self.gain = (spec.head_size / (spec.attention_size or spec.head_size)) ** 0.5
         width, kv_width = layer.heads * spec.head_size, spec.kv_heads * spec.head_size
-        self.query = nn.Linear(spec.hidden_size, width, bool(spec.attention_bias))
-        self.key = nn.Linear(spec.hidden_size, kv_width, bool(spec.attention_bias))
-        self.value = nn.Linear(spec.hidden_size, kv_width, bool(spec.attention_bias))
-        self.output = nn.Linear(width, spec.hidden_size, bool(spec.output_bias))
+        self.query = Linear(spec.hidden_size, width, bool(spec.attention_bias))
+        self.key = Linear(spec.hidden_size, kv_width, bool(spec.attention_bias))
+        self.value = Linear(spec.hidden_size, kv_width, bool(spec.attention_bias))
+        self.output = Linear(width, spec.hidden_size, bool(spec.output_bias))
         self.head_gate = (
-            nn.Linear(spec.hidden_size, layer.heads, False) if spec.attention_gate else None
+            Linear(spec.hidden_size, layer.heads, False) if spec.attention_gate else None
         )
         self.qk_norm = spec.qk_norm
         if spec.qk_norm != "none":

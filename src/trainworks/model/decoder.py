@@ -21,7 +21,7 @@ from trainworks.model.lora import TokenRows, adapt, key_of, scramble
 from trainworks.model.mlp import GatedMlp
 from trainworks.model.moe import Experts, Segments
 from trainworks.model.norms import RmsNorm, build_norm
-from trainworks.model.products import quick_products
+from trainworks.model.products import few_row_products, quick_products
 from trainworks.model.rotary import Rotary
 from trainworks.model.transfer import sent
 
@@ -86,6 +86,11 @@ class Decoder(nn.Module):
     def products(self) -> AbstractContextManager[None]:
         """For forward and backward passes to run in."""
         return quick_products(self.device, self.spec.hidden_size) if self.fast else nullcontext()
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """For a pass over one token of each sequence to run in."""
+        width = self.spec.hidden_size
+        return few_row_products(self.head_weight, width) if self.fast else nullcontext()
 
     def cast(self, dtype: torch.dtype, *, frozen_only: bool = False) -> "Decoder":
         """Unlike `to`, this leaves the routers' bias in fp32: its steps are too small for bf16."""

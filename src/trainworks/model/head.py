@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trainworks.model.products import linear
+
 # Each target's logit and log-normalizer, whose difference is its log-probability; and, if asked
 # for, the entropies, with no gradient.
 Terms = tuple[Tensor, Tensor, Tensor | None]
@@ -22,7 +24,7 @@ class Head(NamedTuple):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32. Nothing is done in place that a backward pass would need."""
-        logits = (hidden @ self.weight.T).float()
+        logits = linear(hidden, self.weight).float()
         if self.bias is not None:
             logits += self.bias
         if self.rows is not None and self.ids is not None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainworks.config.tuning import LoraConfig
+from trainworks.model.products import linear
 from trainworks.model.transfer import sent
 
 
@@ -43,7 +44,7 @@ class LoraLinear(nn.Linear):
         self.lora_b = nn.Parameter(torch.empty(base.out_features, config.rank))
 
     def forward(self, input: Tensor) -> Tensor:
-        output = F.linear(input, self.weight, self.bias)
+        output = linear(input, self.weight, self.bias)
         if not self.enabled:
             return output
         scale = self.scale

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from trainworks.config.model import ModelSpec
+from trainworks.model.products import Linear
 from trainworks.plugins import ACTIVATIONS, MLPS
 
 Activation = Callable[[Tensor], Tensor]
@@ -42,8 +43,8 @@ class PlainMlp(nn.Module):
     def __init__(self, spec: ModelSpec, size: int) -> None:
         super().__init__()
         self.activation: Activation = ACTIVATIONS.get(str(spec.activation))
-        self.up = nn.Linear(spec.hidden_size, size, bool(spec.mlp_bias))
-        self.down = nn.Linear(size, spec.hidden_size, bool(spec.mlp_bias))
+        self.up = Linear(spec.hidden_size, size, bool(spec.mlp_bias))
+        self.down = Linear(size, spec.hidden_size, bool(spec.mlp_bias))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.up(x)))
@@ -57,7 +58,7 @@ class GatedMlp(PlainMlp):
 
     def __init__(self, spec: ModelSpec, size: int) -> None:
         super().__init__(spec, size)
-        self.gate = nn.Linear(spec.hidden_size, size, bool(spec.mlp_bias))
+        self.gate = Linear(spec.hidden_size, size, bool(spec.mlp_bias))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fast and self.activation is F.silu and self.limit is None and not is_compiling():

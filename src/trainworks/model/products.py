@@ -1,16 +1,22 @@
-"""Which of torch's two libraries does a CPU's fp32 matrix products."""
+"""How a CPU does fp32 matrix products: in which of torch's two libraries, and which way round."""
 
 import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 # In a narrower model, preparing a kernel for each new shape costs more than the kernel saves.
 LEAST_WIDTH = 256
+_FEW_ROWS = range(2, 65)
+_weights_first = ContextVar("weights_first", default=False)
 
 
 @contextmanager
@@ -28,6 +34,30 @@ def quick_products(device: torch.device, width: int) -> Iterator[None]:
 
 
 @contextmanager
+def few_row_products(weight: Tensor, width: int) -> Iterator[None]:
+    """For decoding. On AMD, MKL takes a few rows up to twice as fast with the weights first."""
+    suits = weight.device.type == "cpu" and weight.dtype == torch.float32 and width >= LEAST_WIDTH
+    token = _weights_first.set(suits and _on_amd() and not _onednn_suits())
+    try:
+        yield
+    finally:
+        _weights_first.reset(token)
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, turned round within `few_row_products`."""
+    if is_compiling() or not _weights_first.get() or rows.dim() != 2 or len(rows) not in _FEW_ROWS:
+        return F.linear(rows, weight, bias)
+    product = (weight @ rows.T).T.contiguous()
+    return product if bias is None else product.add_(bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+@contextmanager
 def _onednn() -> Iterator[None]:
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, products.fp32_precision = products.fp32_precision, "bf16"
@@ -38,12 +68,16 @@ def _onednn() -> Iterator[None]:
 
 
 @functools.cache
+def _on_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
+        return "AuthenticAMD" in facts.read(200)
+    return False
+
+
+@functools.cache
 def _onednn_suits() -> bool:
     """Nothing is timed: the choice changes rounding, and a resumed run must round alike."""
-    on_amd = False
-    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
-        on_amd = "AuthenticAMD" in facts.read(200)
-    if not on_amd or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if not _on_amd() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     # Each step brings new shapes, and each shape's kernel takes a third of a MiB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")

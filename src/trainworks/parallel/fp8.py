@@ -5,6 +5,7 @@ from torch import nn
 
 from trainworks.errors import UserError
 from trainworks.model.block import Block
+from trainworks.model.products import Linear
 from trainworks.model.slices import local
 
 
@@ -19,8 +20,9 @@ def use_fp8(block: Block, device: torch.device) -> None:
         )
 
     def suits(module: nn.Module, _: str) -> bool:
-        sizes = local(module.weight).shape if type(module) is nn.Linear else (1,)
-        return not any(size % 16 for size in sizes)
+        if not isinstance(module, nn.Linear) or type(module) not in (nn.Linear, Linear):
+            return False
+        return not any(size % 16 for size in local(module.weight).shape)
 
     if not any(suits(module, "") for module in block.modules()):
         raise UserError(
